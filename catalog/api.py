@@ -1,0 +1,145 @@
+"""The `Catalog` class: one method per command, with the same option names."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import pyarrow as pa
+
+from catalog import joined, manifests, querying, records, store
+from catalog.build import BuildReport, build
+from catalog.discovery import Target
+from catalog.manifests import ManifestReport
+from catalog.querying import Query
+from catalog.records import Dataset
+from catalog.request import Request
+from catalog.shell import run_shell
+from catalog.showing import describe_catalog, describe_manifest
+from catalog.store import Connection
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import Origin
+
+if TYPE_CHECKING:
+    import sqlalchemy
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Names: TypeAlias = str | Sequence[str]
+
+
+class Catalog:
+    """A catalog file: `path`, else $CATALOG_DB, else catalog.duckdb.
+
+    Each call opens the file and closes it again, so a Catalog holds no lock between calls.
+    """
+
+    def __init__(self, path: PathLike | None = None) -> None:
+        chosen = path or os.environ.get("CATALOG_DB") or "catalog.duckdb"
+        self.path = Path(os.path.abspath(os.path.expanduser(chosen)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Nothing is held between calls, so there is nothing to release."""
+
+    def __repr__(self) -> str:
+        return f"Catalog({str(self.path)!r})"
+
+    @property
+    def samples(self) -> "sqlalchemy.Table":
+        """The view `samples` as a SQLAlchemy table, for building selects."""
+        from catalog.alchemy import reflect
+
+        with store.reading(self.path) as connection:
+            table = reflect(connection, "samples")
+        # Selects join distinct Table objects, so the same one is kept while its columns last.
+        kept: sqlalchemy.Table | None = getattr(self, "_samples", None)
+        if kept is None or repr(kept) != repr(table):
+            self._samples = kept = table
+        return kept
+
+    def build(
+        self,
+        *paths: PathLike | Sequence[PathLike],
+        name: str | None = None,
+        format: str | None = None,
+        workers: int | None = None,
+        add: bool = False,
+        replace: bool = False,
+        prune: bool = False,
+        sidecar: Mapping[str, PathLike] | None = None,
+        sidecars_only: bool = False,
+        tokens: str | None = None,
+        domain: str | None = None,
+        index: Names = (),
+        payload: Names = (),
+        key_split: str | None = None,
+        skip_bad: bool = False,
+    ) -> BuildReport:
+        """Index files, folders or globs as the dataset `name`, or bring that dataset up to date."""
+        flat = [
+            p for path in paths for p in ([path] if isinstance(path, str | os.PathLike) else path)
+        ]
+        request = Request(
+            paths=[Target.parse(path) for path in flat],
+            name=name,
+            format=format,
+            sidecars={part: Target.parse(path) for part, path in (sidecar or {}).items()},
+            sidecars_only=sidecars_only,
+            tokens=tokens,
+            domain=domain,
+            index=_names(index),
+            payload=_names(payload),
+            options={"key_split": key_split},
+            add=add,
+            replace=replace,
+            prune=prune,
+            skip_bad=skip_bad,
+            workers=workers,
+        )
+        return build(self.path, request)
+
+    def query(self, sql: Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
+        """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""
+        with self._session(with_) as (connection, datasets), querying.explained(datasets):
+            return querying.to_table(querying.run(connection, querying.as_text(sql)))
+
+    def manifest(
+        self, sql: Query, output: PathLike, *, with_: Mapping[str, PathLike] | None = None
+    ) -> ManifestReport:
+        """Write the samples that a query selects. Its other columns come along in each row."""
+        text = querying.as_text(sql)
+        with self._session(with_) as (connection, datasets):
+            origin = Origin(manifests.this_command(), text)
+            return manifests.query_to_manifest(connection, datasets, text, output, origin)
+
+    def show(self, manifest: PathLike | None = None) -> dict[str, Any]:
+        """What the catalog holds, or a manifest, as `catalog show --json` prints it."""
+        return (
+            describe_catalog(self.path)
+            if manifest is None
+            else describe_manifest(Manifest(manifest))
+        )
+
+    def shell(self, *arguments: str, read_only: bool = False) -> int:
+        """Run the DuckDB shell on the catalog, and return its exit status."""
+        return run_shell(self.path, read_only, arguments)
+
+    @contextmanager
+    def _session(
+        self, with_: Mapping[str, PathLike] | None
+    ) -> Iterator[tuple[Connection, dict[str, Dataset]]]:
+        with store.reading(self.path) as connection:
+            datasets = records.load_datasets(connection, self.path)
+            with querying.explained(datasets):
+                joined.attach_all(connection, with_)
+            yield connection, datasets
+
+
+def _names(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -1,0 +1,57 @@
+"""The `catalog` command. Each command parses, makes one library call and prints."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from catalog.cli import building, demo, looking
+from catalog.cli.printing import printable
+from loaders.errors import ShardcatError, UsageError
+
+
+class _Commands(click.Group):
+    """The one place where errors become messages and exit statuses."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ShardcatError as error:
+            failure = click.ClickException(printable(str(error), keep="\n"))
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1
+            raise failure from error
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(0) from None
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+@click.group("catalog", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="shardcat")
+def commands() -> None:
+    """Index training shards where they lie, and choose their rows with SQL.
+
+    \b
+    Example:
+      catalog build shards/ --name web
+      catalog query "SELECT sample_id FROM samples WHERE score > 0.5" -o train.manifest
+    """
+    logging.getLogger("shardcat").handlers = [_Warnings()]
+
+
+for _command in (demo.demo, building.build, looking.query, looking.show, looking.shell):
+    commands.add_command(_command)
+
+
+def main() -> None:
+    sys.argv[0] = "catalog"  # Manifests record the command, whichever launcher ran it.
+    commands(prog_name="catalog")

@@ -1,0 +1,53 @@
+"""The commands that change the catalog."""
+
+from typing import Any
+
+import click
+
+from catalog.api import Catalog
+from catalog.cli import options
+from catalog.cli.printing import say
+from loaders import formats
+from loaders.units import plural
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="PATH...")
+@click.option("--name", help="The dataset's name.  [default: the folder's name]")
+@click.option("--format", type=click.Choice(formats.NAMES), help="[default: told from each file]")
+@click.option("--add", is_flag=True, help="Extend the dataset with these paths.")
+@click.option("--replace", is_flag=True, help="Make these paths and options the dataset's own.")
+@click.option("--prune", is_flag=True, help="Forget shards that are no longer on disk.")
+@options.named_paths(
+    "--sidecar", "sidecar", "NAME=DIR_OR_GLOB", "A column from files aligned with the shards."
+)
+@click.option("--sidecars-only", is_flag=True, help="Count rows by the sidecars; open no shard.")
+@click.option("--tokens", metavar="COL", help="The column of token counts or token lists.")
+@click.option("--domain", metavar="COL", help="The column to show as `domain`.")
+@click.option("--index", metavar="COL", multiple=True, help="Copy this column into the catalog.")
+@click.option("--payload", metavar="COL", multiple=True, help="Leave this column in the shards.")
+@click.option(
+    "--key-split",
+    type=click.Choice(["first", "last"]),
+    help="The dot that ends a tar member's key.  [default: first]",
+)
+@click.option("--skip-bad", is_flag=True, help="List bad shards in `bad_shards`, and go on.")
+@options.workers
+@options.db
+def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
+    """Index files, folders or globs as a dataset.
+
+    Building a name again scans only what is new, with the options that it was built with.
+
+    \b
+    Example:
+      catalog build corpus/documents --name web --sidecar tokens=corpus/tokens
+    """
+    report = catalog.build(*paths, **settings)
+    tokens = "" if report.tokens is None else f", {plural(report.tokens, 'token')}"
+    counts = {"scanned": report.scanned, "removed": report.removed, "skipped": len(report.bad)}
+    done = ", ".join(f"{count:,} {verb}" for verb, count in counts.items() if count)
+    say(
+        f"{report.dataset}: {plural(report.rows, 'row')}{tokens} in "
+        f"{plural(report.shards, 'shard')} ({done or 'nothing new'})"
+    )

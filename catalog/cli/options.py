@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from catalog.api import Catalog
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+db = click.option(
+    "--db",
+    "catalog",
+    metavar="PATH",
+    callback=lambda context, option, path: Catalog(path),
+    help="The catalog file.  [default: $CATALOG_DB, else catalog.duckdb]",
+)
+workers = click.option(
+    "--workers",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Processes to use; 1 runs in this one.  [default: one per core, or 1 for a small job]",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def named_paths(flag: str, name: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    """A repeatable NAME=PATH option, which arrives as a dict."""
+
+    def parse(context: click.Context, option: click.Parameter, values: list[str]) -> dict[str, str]:
+        pairs: dict[str, str] = {}
+        for value in values:
+            key, _, path = value.partition("=")
+            if not key or not path or key in pairs:
+                raise click.BadParameter(f"{value!r}. Give {metavar}, and each NAME only once.")
+            pairs[key] = path
+        return pairs
+
+    return click.option(flag, name, metavar=metavar, multiple=True, callback=parse, help=help)
+
+
+with_ = named_paths(
+    "--with", "with_", "NAME=FILE", "Make a manifest, Parquet, CSV, JSONL or .txt file a table."
+)

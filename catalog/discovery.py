@@ -1,0 +1,167 @@
+"""From the paths that a user gives to the shard files that they mean."""
+
+import glob
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from catalog.progress import log
+from loaders import formats
+from loaders.errors import ShardcatError, listed, reason
+from loaders.units import plural
+
+# Files that other tools leave beside shards, with extensions that shards have too.
+_NOT_DATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|index|config|.*_stats)\.json|__MACOSX|__pycache__"
+    r"|_temporary|_delta_log|_(common_)?metadata|_SUCCESS.*|.*\.duckdb\.annotations"
+)
+# These more often describe a dataset than hold it, so they count only where nothing else does.
+_MINOR = (".json", ".csv", ".npy", ".bin")
+
+
+@dataclass(frozen=True)
+class Target:
+    """An absolute file or folder, or the matches of a glob in that folder."""
+
+    base: str
+    glob: str = ""
+
+    @classmethod
+    def parse(cls, given: str | os.PathLike[str]) -> "Target":
+        path = os.path.expanduser(given)
+        if "://" in path:
+            raise ShardcatError(f"{path} is a URL. Mount or copy the data, and give a local path.")
+        if os.path.exists(path) or not glob.has_magic(path):
+            return cls(os.path.abspath(path))
+        parts = path.split(os.sep)
+        at = next(
+            at
+            for at, part in enumerate(parts)
+            if glob.has_magic(part) and not os.path.isdir(os.sep.join(parts[: at + 1]))
+        )
+        base = os.sep.join(parts[:at]) or (os.sep if at else ".")
+        return cls(os.path.abspath(base), os.sep.join(parts[at:]))
+
+    def __str__(self) -> str:
+        return os.path.join(self.base, self.glob) if self.glob else self.base
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.base) if os.path.isfile(self.base) else self.base
+
+    def files(self) -> list[str]:
+        """Every file that it covers, apart from hidden ones and other tools' leavings."""
+        if not self.glob:
+            return [self.base] if os.path.isfile(self.base) else list(_walk(self.base, set()))
+        found: list[str] = []
+        seen: set[str] = set()
+        for match in sorted(glob.glob(self.glob, root_dir=self.base, recursive=True)):
+            path = os.path.normpath(os.path.join(self.base, match))
+            if not any(map(_NOT_DATA.fullmatch, match.split(os.sep))):
+                found += _walk(path, seen) if os.path.isdir(path) else [path]
+        return list(dict.fromkeys(found))
+
+
+def natural_key(path: str) -> tuple[list[list[str | int]], str]:
+    """Sorts `2` before `10`, folder by folder."""
+    parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
+    return [[int(p) if at % 2 else p for at, p in enumerate(pieces)] for pieces in parts], path
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in seen:
+        return
+    seen.add(real)
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise ShardcatError(f"Cannot list {folder}: {reason(error)}. Check its access.") from error
+    if any(entry.name == "state.json" for entry in entries) and (saved := _saved_files(folder)):
+        yield from saved
+        return
+    for entry in entries:
+        if not entry.name.startswith(".") and not _NOT_DATA.fullmatch(entry.name):
+            yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
+
+
+def _saved_files(folder: str) -> list[str] | None:
+    """The shards of a Hugging Face `save_to_disk` folder, which may also hold stale caches."""
+    try:
+        with open(os.path.join(folder, "state.json"), "rb") as file:
+            state = json.load(file)
+        names = [entry["filename"] for entry in state["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if state.get("_indices_data_files"):
+        raise ShardcatError(
+            f"{folder} was saved with an index mapping, so its files are not its rows. "
+            "Load it with `datasets`, call flatten_indices(), and save it again."
+        )
+    return [os.path.normpath(os.path.join(folder, name)) for name in names]
+
+
+def find_shards(target: Target, format_name: str | None, sidecars: Collection[str]) -> list[str]:
+    """The shards among a target's files. A file that is named outright is always one."""
+    if os.path.isfile(target.base):
+        return [target.base]
+    files = [path for path in target.files() if path not in sidecars]
+    by_format: dict[str | None, list[str]] = defaultdict(list)
+    for path in files:
+        by_format[formats.by_name(path)].append(path)
+    unknown = [path for path in by_format.pop(None, []) if not _is_note(path)]
+    if format_name:
+        # Files with no known extension, or another format's, are meant only if no others are.
+        alone = [path for paths in by_format.values() for path in paths if len(by_format) == 1]
+        return by_format.get(format_name) or alone or unknown
+    if not by_format:
+        return [path for path in unknown if _has_known_content(path)]
+    known = [path for paths in by_format.values() for path in paths]
+    chosen = [path for path in known if not path.lower().endswith(_MINOR)]
+    chosen = chosen or max(by_format.values(), key=lambda paths: sum(map(_size, paths)))
+    _refuse_twins(chosen)
+    if left_out := sorted(set(known) - set(chosen)):
+        log.warning(
+            "Left out %s of other formats: %s. To index them, name them or pass --format.",
+            plural(len(left_out), "file"),
+            listed((os.path.relpath(path, target.base) for path in left_out), 3),
+        )
+    return chosen
+
+
+def _is_note(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    notes = (".md", ".yaml", ".yml", ".py", ".sh", ".log", ".crc", ".idx", ".lineidx", ".8b")
+    ours = (".manifest", ".duckdb", ".wal")
+    return name.startswith(("readme", "license")) or name.endswith(notes + ours)
+
+
+def _has_known_content(path: str) -> bool:
+    try:
+        return bool(formats.detect(path))
+    except (ShardcatError, OSError):
+        return False
+
+
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def _refuse_twins(paths: list[str]) -> None:
+    """`00000.tar` beside `00000.parquet` is one shard and its description, not two shards."""
+    seen: dict[tuple[str, str], str] = {}
+    for path in paths:
+        twin = seen.setdefault((os.path.dirname(path), formats.split_name(path)[0]), path)
+        if twin != path:
+            raise ShardcatError(
+                f"{twin} and {path} look like the same shard in two forms. "
+                "Choose one with --format or a glob."
+            )

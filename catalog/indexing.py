@@ -1,0 +1,136 @@
+"""Scan one file into its index: the values of small fields, and the lengths of the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from catalog import indexable
+from loaders import formats, limits
+from loaders.columns import Ints
+from loaders.fileset import reading
+from loaders.formats.base import Chunk, File
+from loaders.manifest.header import ROW_MASK
+from loaders.naming import row_name
+from loaders.sniffing import are_images
+from loaders.widening import TEXT, conform, has_big_integers, widen
+
+
+@dataclass
+class FieldIndex:
+    values: pa.Array
+    """Lengths, if the field is payload."""
+    payload: bool | None
+    kind: str
+    type: pa.DataType
+    big: bool
+    bytes: int
+
+
+@dataclass
+class FileIndex:
+    rows: int
+    fields: dict[str, FieldIndex] = field(default_factory=dict)
+    spans: tuple[Ints, Ints] | None = None
+
+
+def index_file(file: File, format_name: str, choice: Callable[[str], bool | None]) -> FileIndex:
+    """`choice` says whether a field is payload, or None to decide by its first values."""
+    fields: dict[str, _Field] = {}
+    spans, rows = [], 0
+    with reading(file.path, format_name):
+        for chunk in formats.get(format_name).scan(file):
+            for name in (*chunk.values, *chunk.lengths):
+                if name not in fields:
+                    fields[name] = _Field(name, choice(name))
+                    limits.COLUMNS.check(len(fields), f"The count of columns in {file.path}")
+                fields[name].add(rows, chunk, file)
+            spans += [chunk.spans] if chunk.spans else []
+            rows += chunk.rows
+    if rows > ROW_MASK:
+        raise file.bad(f"has {rows:,} rows, and a shard may have {ROW_MASK:,}", "Split it.")
+    index = FileIndex(rows, {name: found.finish(rows) for name, found in fields.items()})
+    if spans and not file.layout.cached:
+        offsets, lengths = zip(*spans, strict=True)
+        index.spans = np.concatenate(offsets), np.concatenate(lengths)
+    return index
+
+
+class _Field:
+    def __init__(self, name: str, payload: bool | None) -> None:
+        self._name, self._payload = name, payload
+        self._pieces: list[tuple[int, pa.Array]] = []
+        self._kind: str | None = None
+        self._type, self._big, self._bytes = pa.null(), False, 0
+
+    def add(self, start: int, chunk: Chunk, file: File) -> None:
+        self._kind = chunk.kinds.get(self._name, self._kind)
+        if self._name in chunk.lengths:
+            self._need_payload(file)
+            self._pieces.append((start, chunk.lengths[self._name]))
+            return
+        array = chunk.values[self._name]
+        self._bytes += _size(array)
+        if self._kind is None and indexable.may_be_image(array.type):
+            images = are_images(array.drop_null()[:8].to_pylist())
+            self._kind = None if images is None else "image" if images else ""
+        values = None if self._payload else indexable.indexable(array)
+        if self._payload is None:
+            self._decide(array, values)
+        if self._payload:
+            self._note_type(indexable.index_type(array.type) or TEXT, array)
+            self._pieces.append((start, indexable.lengths(array)))
+            return
+        if values is None:
+            values = conform(array, TEXT)
+        self._note_type(values.type, values)
+        self._pieces.append((start, values))
+
+    def _need_payload(self, file: File) -> None:
+        if self._payload is False:
+            raise file.bad(f"holds {self._name!r} as a whole file per row", "Do not --index it.")
+        self._payload = True
+
+    def _decide(self, array: pa.Array, values: pa.Array | None) -> None:
+        if values is not None and indexable.is_blank(values):
+            return
+        self._payload = (
+            values is None
+            or self._kind == "image"
+            or (self._kind == "tensor" and pa.types.is_nested(array.type))
+            or indexable.is_large(values, row_name(self._name, ()))
+        )
+        if self._payload:
+            self._pieces = [(start, indexable.lengths(blank)) for start, blank in self._pieces]
+
+    def _note_type(self, kind: pa.DataType, array: pa.Array) -> None:
+        self._big = self._big or (
+            (self._kind != "tensor" or not self._payload) and has_big_integers(array)
+        )
+        self._type = widened(self._type, kind, self._big)
+
+    def finish(self, rows: int) -> FieldIndex:
+        kind = pa.int64() if self._payload else self._type
+        arrays, done = [], 0
+        for start, piece in self._pieces:
+            arrays += [pa.nulls(start - done, kind), conform(piece, kind)]
+            done = start + len(piece)
+        # The copy also lets go of the file's map, and of the payload beside these values.
+        values = pa.concat_arrays([*arrays, pa.nulls(rows - done, kind)])
+        return FieldIndex(
+            values, self._payload, self._kind or "", self._type, self._big, self._bytes
+        )
+
+
+def widened(left: pa.DataType, right: pa.DataType, big: bool) -> pa.DataType:
+    """Within a dataset, text holds what no other type can."""
+    kind = widen(left, right, big)
+    return TEXT if kind is None else kind
+
+
+def _size(array: pa.Array) -> int:
+    try:
+        return int(array.nbytes)
+    except pa.ArrowException:  # Not every layout can say how much of its buffers it uses.
+        return int(array.get_total_buffer_size())

@@ -1,0 +1,125 @@
+"""From a query to a manifest: order its rows, and add what is needed to reach them."""
+
+import os
+import shlex
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from catalog import ordering, querying, records, views
+from catalog.records import Dataset
+from catalog.sqltext import quoted, script
+from catalog.store import Connection
+from loaders.errors import ShardcatError, listed
+from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
+from loaders.manifest.writer import write_manifest
+
+_BATCH_ROWS = 1 << 19
+_CHOSEN = quoted("@chosen")
+
+
+@dataclass(frozen=True)
+class ManifestReport:
+    """A manifest that has just been written. It can stand wherever a path does."""
+
+    path: Path
+    rows: int
+    fingerprint: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def this_command() -> str:
+    return (
+        shlex.join([os.path.basename(sys.argv[0]), *sys.argv[1:]]).encode(errors="replace").decode()
+    )
+
+
+def query_to_manifest(
+    connection: Connection,
+    datasets: dict[str, Dataset],
+    sql: str,
+    path: str | os.PathLike[str],
+    origin: Origin,
+    held_out: Collection[int] = (),
+) -> ManifestReport:
+    inventory = records.load_inventory(connection, datasets)
+    order = ordering.identity_order(connection, inventory.shards)
+    with querying.explained(datasets):
+        query = querying.last_statement(connection, sql)
+        columns = _columns(connection, query, datasets)
+        query, ordered = ordering.with_tie_break(connection, query, order)
+        # A temporary table spills to disk, keeps its order as `rowid`, and can be read twice.
+        connection.execute(f"CREATE OR REPLACE TEMP TABLE {_CHOSEN} AS {query}")
+    # Repeats of a sample are put in the order of the columns that they carry.
+    terms = [order.format("c.sample_id"), *(f"c.{quoted(name)}" for name in list(columns)[1:])]
+    order_by = "c.rowid" if ordered else ", ".join(terms)
+    selected = [f"{value} AS {quoted(name)}" for name, value in columns.items()]
+    added, join = _locators(connection, datasets)
+    if "component" in columns and PASS not in columns:
+        same = ", ".join(
+            f"c.{name}" for name in ("stage", "component", "sample_id") if name in columns
+        )
+        added.append(
+            f"row_number() OVER (PARTITION BY {same} ORDER BY {order_by}) - 1 AS {quoted(PASS)}"
+        )
+    rows = f"SELECT {', '.join(selected + added)} FROM {_CHOSEN} c {join} ORDER BY {order_by}"
+    with querying.explained(datasets):
+        batches = connection.sql(rows).to_arrow_reader(_BATCH_ROWS)
+        header = write_manifest(path, batches, inventory, origin, held_out=held_out)
+    return ManifestReport(Path(os.path.abspath(path)), header.rows, header.fingerprint)
+
+
+def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -> dict[str, str]:
+    """The manifest's columns, `sample_id` first, as expressions over the query's."""
+    if "SELECT" not in str(connection.extract_statements(query)[0].type):
+        raise ShardcatError("A manifest is made from a SELECT. End the SQL with one.")
+    relation = connection.sql(query)
+    names = [name if name.lower() != "sample_id" else "sample_id" for name in relation.columns]
+    kinds = dict(zip(names, map(str, relation.types), strict=True))
+    if "sample_id" not in kinds:
+        raise ShardcatError(
+            f"A manifest needs the column sample_id, but the query gives only {listed(names)}. "
+            "Add sample_id to its SELECT list."
+        )
+    if "INT" not in kinds["sample_id"] or kinds["sample_id"].endswith("]"):
+        raise ShardcatError(
+            f"The query's sample_id is {kinds['sample_id']}. Take it from `samples`."
+        )
+    lowered = [name.lower() for name in names]
+    for name in names:
+        if lowered.count(name.lower()) > 1:
+            raise ShardcatError(f"The query has two columns named {name!r}. Rename one with AS.")
+        if name.lower() == "rowid" or (name.startswith(HIDDEN) and name != PASS):
+            raise ShardcatError(
+                f"A manifest keeps the name {name!r} for itself. Rename it with AS."
+            )
+    own = {column.sql_name for dataset in datasets.values() for column in dataset.columns}
+    columns = {"sample_id": "c.sample_id::BIGINT"}
+    for name, kind in kinds.items():
+        # To SQL, `0.5` is a decimal and a sum has 128 bits. Neither would become a tensor.
+        cast = {"HUGEINT": "::BIGINT", "DECIMAL": "::DOUBLE"}.get(kind.partition("(")[0], "")
+        cast += "[]" * kind.count("[") if cast else ""
+        columns.setdefault(name, f"c.{quoted(name)}{'' if name in own else cast}")
+    return columns
+
+
+def _locators(connection: Connection, datasets: dict[str, Dataset]) -> tuple[list[str], str]:
+    """The hidden columns that the chosen rows need, and the join that gives them."""
+    in_place = dict(connection.sql(script("chosen_datasets", chosen=_CHOSEN)).fetchall())
+    used = [dataset for dataset in datasets.values() if dataset.id in in_place]
+    added = []
+    if any(in_place.values()):
+        added.append(f"coalesce(l.byte_offset, 0) AS {quoted(OFFSET)}")
+        added.append(f"coalesce(l.byte_length, 0)::UINTEGER AS {quoted(LENGTH)}")
+    if any(views.feeding(dataset, "source") for dataset in used):
+        added.append(f"l.source AS {quoted(SOURCE)}")
+    tables = (
+        f"SELECT sample_id, byte_offset, byte_length, {views.expression(dataset, 'source')} "
+        f"AS source FROM {dataset.table} r"
+        for dataset in used
+    )
+    join = f"LEFT JOIN ({' UNION ALL '.join(tables)}) l ON l.sample_id = c.sample_id"
+    return added, join if added else ""

@@ -1,0 +1,89 @@
+"""Run a user's SQL on a read-only connection, and explain it when it fails."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import duckdb
+import pyarrow as pa
+
+from catalog.records import Dataset
+from catalog.sqltext import quoted
+from catalog.store import Connection
+from loaders.errors import ShardcatError, UsageError
+from loaders.widening import HUGE
+
+if TYPE_CHECKING:
+    from sqlalchemy.sql.expression import ClauseElement
+
+Query: TypeAlias = "str | ClauseElement"
+
+
+def as_text(query: Query) -> str:
+    if isinstance(query, str):
+        return query
+    from catalog.alchemy import compile_query
+
+    return compile_query(query)
+
+
+@contextmanager
+def explained(datasets: dict[str, Dataset]) -> Iterator[None]:
+    """Report a failure in the block as the fault of the user's SQL."""
+    try:
+        yield
+    except (duckdb.InterruptException, duckdb.OutOfMemoryException):
+        raise
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        message = str(error).strip()
+        raise ShardcatError(f"{message}\n{_remedy(message, datasets)}") from error
+
+
+def _remedy(message: str, datasets: dict[str, Dataset]) -> str:
+    if "read-only" in message:
+        return "Queries only read the catalog. To change it, use `catalog shell`."
+    missing = re.search(r'column (?:named )?"(.+?)"', message)
+    name = missing[1].lower() if missing and "Binder" in message else None
+    for dataset in datasets.values():
+        for column in dataset.columns:
+            if column.payload and column.name.lower() == name:
+                return (
+                    f"{column.name!r} is payload: it stays in the shards, and comes in the rows of "
+                    f"a manifest. Use {column.sql_name}, or build with --index {column.name}."
+                )
+            if column.sql_name.lower() == name:
+                return f"The view by_dataset.{quoted(dataset.name)} has a column of that name."
+    return "Correct the query. `catalog show` lists the datasets and their columns."
+
+
+def last_statement(connection: Connection, sql: str) -> str:
+    """Run all statements but the last, such as SET or CREATE TEMP TABLE, and return that one."""
+    statements = connection.extract_statements(sql)
+    if not statements:
+        raise UsageError("The query is empty. Give some SQL, such as 'FROM samples LIMIT 5'.")
+    for statement in statements[:-1]:
+        connection.execute(statement.query)
+        connection.complete()
+    return statements[-1].query
+
+
+def run(connection: Connection, sql: str) -> Any:
+    """The result of the last statement as a DuckDB relation, or None if it has none."""
+    return connection.sql(last_statement(connection, sql))
+
+
+def to_table(relation: Any) -> pa.Table:
+    """A result as Arrow. Sums, which DuckDB makes 128-bit, come as int64 where they fit."""
+    if relation is None:
+        return pa.table({})
+    table = relation.to_arrow_table()
+    for at, (field, kind) in enumerate(zip(table.schema, relation.types, strict=True)):
+        if field.type == HUGE and str(kind) == "HUGEINT":
+            try:
+                table = table.set_column(at, field.name, table.column(at).cast(pa.int64()))
+            except pa.ArrowInvalid:
+                continue
+    return table

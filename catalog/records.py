@@ -1,0 +1,184 @@
+"""What the catalog records about each dataset, as Python objects."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from catalog.sqltext import script
+from catalog.store import Connection, registered
+from loaders import roots
+from loaders.errors import unknown
+from loaders.formats.base import Options
+from loaders.jsonvalues import numeric_kind
+from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
+from loaders.roots import Root
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A file or folder under a root, or the matches of a glob in that folder."""
+
+    root: str
+    path: str
+    glob: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a dataset was built with."""
+
+    paths: list[Pattern] = field(default_factory=list)
+    sidecars: dict[str, Pattern] = field(default_factory=dict)
+    sidecars_only: bool = False
+    format: str | None = None
+    options: Options = field(default_factory=Options)
+    tokens: str | None = None
+    domain: str | None = None
+    payload: dict[str, bool] = field(default_factory=dict)
+    """The columns that --payload (True) and --index (False) named."""
+
+
+@dataclass
+class Column:
+    """A row of `_index.columns`, where the fields are explained."""
+
+    number: int
+    name: str
+    sql_name: str
+    part: str
+    field: str
+    payload: bool | None
+    kind: str
+    type: pa.DataType
+    big: bool
+    bytes: int
+
+    @property
+    def stored_as(self) -> str:
+        return f"c{self.number}"
+
+    @property
+    def stored_type(self) -> pa.DataType:
+        return pa.int64() if self.payload else self.type
+
+
+@dataclass
+class Dataset:
+    id: int
+    name: str
+    settings: Settings
+    roots: dict[str, Root]
+    """Where each one is now."""
+    columns: list[Column]
+
+    @property
+    def table(self) -> str:
+        return f"_index.rows_{self.id}"
+
+    def column(self, name: str) -> Column | None:
+        return next((column for column in self.columns if column.name == name), None)
+
+    def path(self, root: str, relative: str) -> str:
+        return os.path.normpath(os.path.join(self.roots[root].path, relative))
+
+
+def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
+    """All datasets, in the order of their names."""
+    columns = defaultdict(list)
+    for dataset_id, *values in connection.sql("FROM _index.columns ORDER BY number").fetchall():
+        column = Column(*values)
+        column.type = pa.ipc.read_schema(pa.py_buffer(column.type)).field(0).type
+        columns[dataset_id].append(column)
+    recorded = connection.sql(
+        "SELECT r.name, d.name, path, relative FROM _index.roots r "
+        "JOIN _index.datasets d USING (dataset_id) ORDER BY r.name"
+    ).fetchall()
+
+    def witness(root: str) -> str | None:
+        sql = "SELECT min(path) FROM _index.files WHERE root = ?"
+        path: str | None = connection.execute(sql, [root]).fetchall()[0][0]
+        return path
+
+    known = [Root(*values) for values in recorded]
+    places = roots.locate(known, str(db.parent), witness)
+    return {
+        name: Dataset(
+            dataset_id,
+            name,
+            msgspec.json.decode(settings, type=Settings),
+            {r.name: replace(r, path=places[r.name]) for r in known if r.dataset == name},
+            columns[dataset_id],
+        )
+        for dataset_id, name, settings in connection.sql(
+            "FROM _index.datasets ORDER BY name"
+        ).fetchall()
+    }
+
+
+def load_dataset(connection: Connection, db: Path, name: str) -> Dataset:
+    datasets = load_datasets(connection, db)
+    if name not in datasets:
+        raise unknown("dataset", name, str(db), datasets)
+    return datasets[name]
+
+
+def save_dataset(connection: Connection, db: Path, dataset: Dataset) -> None:
+    forget_dataset(connection, dataset)
+    settings = msgspec.json.encode(dataset.settings).decode()
+    placed = (root.seen_from(str(db.parent), root.path) for root in dataset.roots.values())
+    for table, rows in {
+        "datasets": [{"name": dataset.name, "settings": settings}],
+        "roots": [{"name": r.name, "path": r.path, "relative": r.relative} for r in placed],
+        "columns": [
+            vars(column) | {"type": pa.schema({"": column.type}).serialize().to_pybytes()}
+            for column in dataset.columns
+        ],
+    }.items():
+        insert_rows(connection, table, [row | {"dataset_id": dataset.id} for row in rows])
+
+
+def forget_dataset(connection: Connection, dataset: Dataset) -> None:
+    for table in ("datasets", "roots", "columns"):
+        connection.execute(f"DELETE FROM _index.{table} WHERE dataset_id = {dataset.id}")
+
+
+def insert_rows(connection: Connection, table: str, rows: list[dict[str, object]]) -> None:
+    if rows:
+        with registered(connection, "new_rows", pa.Table.from_pylist(rows)):
+            connection.execute(f"INSERT INTO _index.{table} BY NAME FROM new_rows")
+
+
+def load_inventory(connection: Connection, datasets: dict[str, Dataset]) -> Inventory:
+    """The catalog as a manifest lists it."""
+    shards = connection.sql(script("inventory_shards")).to_arrow_table().combine_chunks()
+    files = connection.sql("SELECT * EXCLUDE (recipe) FROM _index.files ORDER BY shard_id, part")
+    unscanned = connection.sql(
+        "SELECT DISTINCT dataset_id FROM _index.shards JOIN _index.files USING (shard_id) "
+        "WHERE hash = ''"
+    ).fetchall()
+    return Inventory(
+        [_describe(dataset, (dataset.id,) in unscanned) for dataset in datasets.values()],
+        [root for dataset in datasets.values() for root in dataset.roots.values()],
+        shards,
+        files.to_arrow_table().combine_chunks(),
+    )
+
+
+def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:
+    totals: dict[str, int] = defaultdict(int)
+    for column in dataset.columns:
+        totals[column.part] += column.bytes
+    columns = []
+    for column in sorted(dataset.columns, key=lambda column: bool(column.part)):
+        kind, dtype = (column.kind, "") if column.kind else numeric_kind(column.type)
+        share = column.bytes / max(totals[column.part], 1)
+        columns.append(
+            ColumnInfo(
+                column.name, column.part, column.field, kind, dtype, bool(column.payload), share
+            )
+        )
+    return DatasetInfo(dataset.name, dataset.settings.options, columns, unscanned)

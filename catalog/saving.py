@@ -1,0 +1,44 @@
+"""Gather scans and commit them every so often, so that memory and lost work both stay small."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from catalog.scanning import ShardScan
+from loaders.errors import ShardcatError
+
+_MOST_BYTES = 96 << 20
+_FIRST_SECONDS = 2.0
+_MOST_SECONDS = 30.0
+
+
+@contextmanager
+def saving(commit: Callable[[list[ShardScan]], None]) -> Iterator[Callable[[ShardScan], None]]:
+    """Yield a function that takes scans. `commit` gets them, and is called at least once.
+
+    If the block fails or is interrupted, the scans so far are still committed.
+    """
+    pending: list[ShardScan] = []
+    size, started = 0, time.monotonic()
+    due = started + _FIRST_SECONDS
+
+    def add(scan: ShardScan) -> None:
+        nonlocal pending, size, due
+        pending.append(scan)
+        indexes = (part.index for part in scan.parts.values() if part.index)
+        arrays = (field.values for index in indexes for field in index.fields.values())
+        size += 24 * scan.rows + sum(array.get_total_buffer_size() for array in arrays)
+        if size > _MOST_BYTES or time.monotonic() > due:
+            scans, pending, size = pending, [], 0
+            commit(scans)
+            now = time.monotonic()
+            due = now + min(now - started, _MOST_SECONDS)
+
+    try:
+        yield add
+    except BaseException:
+        if pending:
+            with suppress(ShardcatError):
+                commit(pending)
+        raise
+    commit(pending)

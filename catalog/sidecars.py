@@ -1,0 +1,48 @@
+"""Pair each shard with the sidecar of the same stem."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from catalog.discovery import Target
+from loaders import formats
+from loaders.errors import ShardcatError, listed
+
+
+def sidecar_files(target: Target) -> list[str]:
+    return [path for path in target.files() if formats.by_name(path)]
+
+
+def pair(
+    name: str, target: Target, files: list[str], shards: Mapping[str, str]
+) -> dict[str, str | ShardcatError]:
+    """For each shard, given as {name: path}: its sidecar, or why it has none."""
+    stems = {shard: formats.split_name(path)[0] for shard, path in shards.items()}
+    uses, own = Counter(stems.values()), set(shards.values())
+    by_stem = defaultdict(list)
+    for path in files:
+        stem = formats.split_name(path)[0]
+        while stem not in uses and "__" in stem:
+            stem = stem.rpartition("__")[0]
+        by_stem[stem] += [] if path in own else [path]
+    pairs: dict[str, str | ShardcatError] = {}
+    for shard, stem in stems.items():
+        found = by_stem[stem]
+        if uses[stem] > 1 or len(found) > 1:
+            # Stems repeat across folders, so the folder has to agree as well.
+            mirror = os.path.normpath(os.path.join(target.folder, os.path.dirname(shard)))
+            agreeing = [path for path in found if os.path.dirname(path) == mirror]
+            found = agreeing or (found if uses[stem] == 1 else [])
+        if len(found) == 1:
+            pairs[shard] = found[0]
+        elif found:
+            pairs[shard] = ShardcatError(
+                f"{shards[shard]} has {len(found)} {name!r} sidecars: {listed(found)}. "
+                "Give --sidecar a glob that matches one for each shard."
+            )
+        else:
+            pairs[shard] = ShardcatError(
+                f"{shards[shard]} has no {name!r} sidecar: nothing in {target} is named "
+                f"{os.path.join(os.path.dirname(shard), stem)}.* or {stem}__*. Add it."
+            )
+    return pairs

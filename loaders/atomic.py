@@ -1,0 +1,59 @@
+"""Write a file so that readers see all of it or none."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from loaders.errors import ShardcatError, reason
+
+
+@contextmanager
+def publish(target: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that replaces `target` when the block ends well.
+
+    The scratch name is fixed, so what a killed writer left is reused by the next one. A lock on
+    it makes writers of one target take turns. `durable` also survives a power cut, at a cost.
+    """
+    scratch = target.with_name(f".{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with locked(scratch) as descriptor:
+            try:
+                os.ftruncate(descriptor, 0)
+                yield scratch
+                if durable:
+                    os.fsync(descriptor)
+                os.replace(scratch, target)
+            except BaseException:
+                scratch.unlink(missing_ok=True)
+                raise
+    except OSError as error:
+        raise ShardcatError(
+            f"Cannot write {target}: {reason(error)}. Free some space or choose another place."
+        ) from error
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """Hold an exclusive lock on `path`, which its holder may rename or delete."""
+    import fcntl
+
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            # Some cluster file systems have no locks. The rename is atomic there all the same.
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if _is_at(descriptor, path):
+                yield descriptor
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False

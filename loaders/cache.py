@@ -1,0 +1,151 @@
+"""The per-machine cache: Arrow copies of what has no random access, least recently used out."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from loaders import storage
+from loaders.atomic import publish
+from loaders.errors import ShardcatError, reason
+from loaders.units import size_setting
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def key_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+class Cache:
+    """A folder that all processes of one machine share."""
+
+    def __init__(self) -> None:
+        chosen = os.environ.get("SHARDCAT_CACHE")
+        # Not the home folder, which is often on NFS, and not /tmp, which is often memory.
+        self.folder = Path(chosen or f"/var/tmp/shardcat-{os.getuid()}").expanduser().absolute()
+        self._private = not chosen
+        self._limit = size_setting("SHARDCAT_CACHE_LIMIT")
+        self._allowance = 0
+
+    @property
+    def limit(self) -> int:
+        """Bytes that the cache may hold: by default half of what its disk could give it."""
+        if self._limit is None:
+            self._limit = (shutil.disk_usage(self.place("entries")).free + self.usage()[1]) // 2
+        return self._limit
+
+    def place(self, name: str) -> Path:
+        """A subfolder, ready for writing."""
+        try:
+            self.folder.mkdir(0o700 if self._private else 0o777, parents=True, exist_ok=True)
+            if self._private and self.folder.lstat().st_uid != os.getuid():
+                raise PermissionError("it belongs to another user")
+            (self.folder / name).mkdir(exist_ok=True)
+        except OSError as error:
+            raise ShardcatError(
+                f"Cannot use the cache at {self.folder}: {reason(error)}. "
+                "Set SHARDCAT_CACHE to a writable folder on a local disk."
+            ) from error
+        return self.folder / name
+
+    def batches(
+        self, key: str, make: Callable[[], Iterable[pa.RecordBatch]]
+    ) -> tuple[list[pa.RecordBatch], int, bool]:
+        """The mapped entry, its size, and whether it was there. One process per machine `make`s."""
+        path = self.place("entries") / f"{key}.arrows"
+        if found := _open(path):
+            return *found, True
+        with FileLock(self.place("locks") / key[:3]):
+            if found := _open(path):
+                return *found, True
+            with publish(path, durable=False) as scratch:
+                _write(scratch, make())
+                # Mapped before it is visible, so that no eviction can come in between.
+                mapped = storage.map_file(str(scratch))
+        self._account(mapped.size)
+        return list(pa.ipc.open_stream(mapped)), mapped.size, False
+
+    def once(self, key: str, check: Callable[[], bool]) -> bool:
+        """Whether `check` passes, remembering a pass for the machine where that is possible."""
+        try:
+            marker = self.place("checked") / key
+        except ShardcatError:
+            return check()
+        if marker.exists():
+            return True
+        if not check():
+            return False
+        with suppress(OSError):
+            marker.touch()
+        return True
+
+    def usage(self) -> tuple[int, int]:
+        """How many entries there are, and their bytes."""
+        sizes = [status.st_size for _, status in self._entries()]
+        return len(sizes), sum(sizes)
+
+    def clear(self) -> None:
+        """Remove all entries. Processes that have them mapped are not disturbed."""
+        for path, _ in self._entries():
+            _evict(path)
+        shutil.rmtree(self.folder / "checked", ignore_errors=True)
+
+    def _entries(self) -> list[tuple[Path, os.stat_result]]:
+        entries = []
+        for path in (self.folder / "entries").glob("*"):
+            with suppress(FileNotFoundError):
+                entries.append((path, path.stat()))
+        return entries
+
+    def _account(self, added: int) -> None:
+        # Listing the folder for each entry would be quadratic. So a process lists again only when
+        # it has used its part of the room that was left, assuming up to 64 writers.
+        self._allowance -= added
+        if self._allowance > 0:
+            return
+        entries = sorted(self._entries(), key=lambda entry: entry[1].st_mtime_ns)
+        used = sum(status.st_size for _, status in entries)
+        for path, status in entries:
+            if (used > self.limit or path.suffix == ".partial") and _evict(path):
+                used -= status.st_size
+        self._allowance = (self.limit - used) // 64
+
+
+def _evict(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        if path.suffix == ".partial" and (
+            time.time() - path.stat().st_mtime < _ABANDONED_AFTER_SECONDS
+        ):
+            return False
+        path.unlink()
+    return True
+
+
+def _open(path: Path) -> tuple[list[pa.RecordBatch], int] | None:
+    try:
+        mapped = storage.map_file(str(path))
+        # Entries are not synced, so a power cut can leave one without its end-of-stream mark.
+        if mapped[-8:].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0":
+            return None
+        batches = list(pa.ipc.open_stream(mapped))
+    except (OSError, pa.ArrowException):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return batches, mapped.size
+
+
+def _write(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    stream = iter(batches)
+    first = next(stream, pa.record_batch({}))
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
+        writer.write_batch(first)
+        for batch in stream:
+            writer.write_batch(batch)

@@ -1,0 +1,121 @@
+"""A column of a batch: one numpy array where the values are alike, else a list."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Ints: TypeAlias = NDArray[np.int64]
+Column: TypeAlias = Array | list[Any]
+Columns: TypeAlias = dict[str, Column]
+Places: TypeAlias = Ints | slice
+
+# numpy has no bfloat16. Its bits travel under this dtype until they become a tensor.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_DTYPE_KEY = b"shardcat.dtype"
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    varying = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in varying or isinstance(kind, pa.FixedSizeBinaryType)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+    views = pa.ListViewType, pa.LargeListViewType
+    return isinstance(kind, lists + views) and not pa.types.is_map(kind)
+
+
+def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
+    """The dtype of an Arrow number or boolean type."""
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    letter = "f" if pa.types.is_floating(kind) else "i" if str(kind).startswith("int") else "u"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+def tensor_to_arrow(name: str, values: Array) -> tuple[pa.Field, pa.Array]:
+    """A contiguous native array as nested fixed-size lists over the same memory.
+
+    A dtype that Arrow lacks, or lays out otherwise, is named in the field's metadata.
+    """
+    flat, metadata = values.reshape(-1), None
+    if values.dtype.kind not in "iuf":
+        metadata = {_DTYPE_KEY: "bfloat16" if values.dtype == BFLOAT16 else values.dtype.name}
+        leaf = pa.binary(values.itemsize)
+    else:
+        leaf = pa.from_numpy_dtype(values.dtype)
+    array = pa.Array.from_buffers(leaf, flat.size, [None, pa.py_buffer(flat.view(np.uint8))])
+    for axis in range(values.ndim - 1, 0, -1):
+        kind, count = pa.list_(array.type, values.shape[axis]), int(np.prod(values.shape[:axis]))
+        array = pa.Array.from_buffers(kind, count, [None], children=[array])
+    return pa.field(name, array.type, metadata=metadata), array
+
+
+def stored_dtype(field: pa.Field) -> np.dtype[Any] | None:
+    """The dtype that `tensor_to_arrow` recorded, if it had to."""
+    name = (field.metadata or {}).get(_DTYPE_KEY)
+    return None if name is None else BFLOAT16 if name == b"bfloat16" else np.dtype(name.decode())
+
+
+def as_list(column: Column) -> list[Any]:
+    """One value per row. Rows of a tensor column are copies, so none keeps the batch alive."""
+    if isinstance(column, list):
+        return column
+    if column.ndim == 1 and column.dtype != BFLOAT16:
+        return list(column.tolist())
+    return [column[row, ...].copy("K") for row in range(len(column))]
+
+
+def groups(codes: Array) -> list[tuple[int, Places]]:
+    """Each distinct code with the places that hold it."""
+    if not len(codes):
+        return []
+    first = codes[0]
+    if (codes == first).all():
+        return [(int(first), slice(None))]
+    return [(code, np.flatnonzero(codes == code)) for code in np.unique(codes).tolist()]
+
+
+def merge(count: int, parts: Sequence[tuple[Places, Column]]) -> Column:
+    """One column from parts that each fill some places. Places left over hold None."""
+    if len(parts) == 1 and isinstance(parts[0][0], slice):
+        return parts[0][1]
+    arrays = [column for _, column in parts if isinstance(column, np.ndarray)]
+    if sum(map(len, arrays)) == count and (dtype := common_dtype(arrays)) is not None:
+        merged = np.empty((count, *arrays[0].shape[1:]), dtype)
+        for places, column in parts:
+            merged[places] = column
+        return merged
+    values: list[Any] = [None] * count
+    for places, column in parts:
+        for place, value in zip(np.arange(count)[places].tolist(), as_list(column), strict=True):
+            values[place] = value
+    return values
+
+
+def common_dtype(arrays: Sequence[Array]) -> np.dtype[Any] | None:
+    """A dtype that holds all of these same-shaped rows exactly, if there is one."""
+    if len({array.shape[1:] for array in arrays}) != 1:
+        return None
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    if any(dtype.kind not in "iuf" for dtype in dtypes):
+        return None
+    widest = np.result_type(*dtypes)
+    integers = (array for array in arrays if array.dtype.kind != "f" and array.size)
+    if widest.kind == "f" and any(max(int(a.max()), -int(a.min())) > 2**53 for a in integers):
+        return None
+    return widest

@@ -1,0 +1,107 @@
+"""A manifest as a map-style torch Dataset."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from loaders import tensors
+from loaders.errors import ShardcatError, UsageError
+from loaders.images import Decoder, Mode
+from loaders.manifest.file import Manifest
+from loaders.rows import Rows
+
+
+class ManifestDataset(Dataset[Any]):
+    """The samples of a manifest, read from their shards on demand.
+
+    A row is a dict of `sample_id`, the shard's columns and the manifest's. `columns` narrows what
+    is read. `images` is "pil", "tensor" (uint8, CHW) or "bytes"; `image_size`, a side or (height,
+    width), scales them to cover that size and crops the centre. `transform` is applied to each
+    row. `roots` says where data has moved, by dataset name.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        images: Mode = "pil",
+        image_size: int | tuple[int, int] | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        roots: Mapping[str, str | os.PathLike[str]] | None = None,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform is {transform!r}. Give a function of one row.")
+        self.transform = transform
+        self._path = os.path.abspath(path)
+        self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
+        self._decoder = _decoder(images, image_size)
+        self._roots = {name: os.path.abspath(folder) for name, folder in (roots or {}).items()}
+        manifest = Manifest(self._path, self._roots)
+        self._length, self._fingerprint = len(manifest), manifest.header.fingerprint
+        self._opened: tuple[int, Rows] | None = os.getpid(), self._rows_of(manifest)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        positions = np.asarray(indices)
+        if not positions.size:
+            return []
+        if positions.dtype.kind not in "iu" or positions.ndim != 1:
+            raise TypeError(f"Indices must be integers, not {positions.dtype} {positions.shape}.")
+        low, high = int(positions.min()), int(positions.max())
+        if low < -self._length or high >= self._length:
+            worst = high if high >= self._length else low
+            raise IndexError(f"{self._path} has {self._length:,} rows, and no row {worst:,}.")
+        positions = positions.astype(np.int64, copy=False)
+        rows = self._rows
+        columns = rows.read(positions % self._length if low < 0 else positions)
+        items = tensors.to_rows(columns, rows.tensor_names)
+        return items if self.transform is None else list(map(self.transform, items))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": None}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._path!r}, {self._length:,} rows)"
+
+    @property
+    def _rows(self) -> Rows:
+        """This process's reader. A forked child needs its own: a lock may have been held."""
+        if self._opened is None or self._opened[0] != os.getpid():
+            manifest = self._opened[1].manifest if self._opened else self._reopen()
+            self._opened = os.getpid(), self._rows_of(manifest)
+        return self._opened[1]
+
+    def _rows_of(self, manifest: Manifest) -> Rows:
+        return Rows(manifest, self._columns, self._decoder)
+
+    def _reopen(self) -> Manifest:
+        manifest = Manifest(self._path, self._roots)
+        if manifest.header.fingerprint != self._fingerprint:
+            raise ShardcatError(
+                f"{self._path} was replaced after this dataset opened it. "
+                "Give each selection its own file name, or make the dataset again."
+            )
+        return manifest
+
+
+def _decoder(images: Mode, image_size: int | tuple[int, int] | None) -> Decoder:
+    if images not in ("pil", "tensor", "bytes"):
+        raise UsageError(f"images is {images!r}. Choose 'pil', 'tensor' or 'bytes'.")
+    if image_size is None:
+        return Decoder(images)
+    if images == "bytes":
+        raise UsageError("image_size needs decoded images. Pass images='pil' or 'tensor'.")
+    size = tuple(image_size) if isinstance(image_size, Sequence) else (image_size, image_size)
+    if len(size) != 2 or not all(isinstance(side, int) and side > 0 for side in size):
+        raise UsageError(f"image_size is {image_size!r}. Give pixels, as 224 or (height, width).")
+    return Decoder(images, (size[0], size[1]))

@@ -1,0 +1,69 @@
+"""The file formats. Each module both scans a shard and reads its rows; see `base.Format`."""
+
+import os
+from importlib import import_module
+from typing import cast
+
+from loaders import storage
+from loaders.errors import ShardcatError
+from loaders.formats import compression
+from loaders.formats.base import Format
+
+NAMES = ("parquet", "arrow", "jsonl", "tar", "npy")
+
+_MAGIC = {
+    b"PAR1": "parquet",
+    b"PARE": "parquet",
+    b"ARROW1\0\0": "arrow",
+    b"\x93NUMPY": "npy",
+}
+
+
+def get(name: str) -> Format:
+    if name not in NAMES:
+        raise ShardcatError(f"The format {name!r} is unknown to this version. Upgrade shardcat.")
+    return cast(Format, import_module(f"loaders.formats.{name}"))
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """A file's stem, and its lower-case extension under any compression."""
+    stem, suffix = os.path.splitext(os.path.basename(path))
+    if suffix.lower() in compression.SUFFIXES:
+        stem, suffix = os.path.splitext(stem)
+    return stem, suffix.lower()
+
+
+def by_name(path: str) -> str | None:
+    """The format that the extension suggests."""
+    suffix = split_name(path)[1]
+    return next((name for name in NAMES if suffix in get(name).SUFFIXES), None)
+
+
+def is_packed(path: str) -> bool:
+    """Whether the name says that the file is compressed."""
+    return path.lower().endswith((*compression.SUFFIXES, ".tgz", ".parquet"))
+
+
+def detect(path: str, given: str | None = None) -> str:
+    """The format of a file: as given, else by its content, else by its name."""
+    if storage.read_range(path, 0, 41) == b"version https://git-lfs.github.com/spec/v":
+        raise ShardcatError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if given:
+        return given
+    with compression.open_stream(path) as stream:
+        head = stream.read(512)
+    named = by_name(path)
+    if head[257:262] == b"ustar" and b"\0" in head[:257]:
+        return "tar"
+    for magic, name in _MAGIC.items():
+        if head.startswith(magic) and (named == name or not head.isascii() or b"\0" in head):
+            return name
+    if named:
+        return named
+    if head.startswith(b"\xff\xff\xff\xff"):
+        return "arrow"
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+        return "jsonl"
+    raise ShardcatError(
+        f"Cannot tell the format of {path}. Pass --format with one of: {', '.join(NAMES)}."
+    )

@@ -1,0 +1,75 @@
+"""Arrow IPC, as a file or a stream. It is read in place unless it needs decoding."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from loaders import limits
+from loaders.formats import compression
+from loaders.formats.base import Chunk, Fields, File, chunk_of, narrowed
+
+SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
+
+_CHUNK_ROWS = 1 << 16
+
+
+def scan(file: File) -> Iterator[Chunk]:
+    content = compression.map_content(file.path)
+    layout, size = file.layout, 0
+    layout.cached = compression.is_compressed(file.path)
+    reader = _reader(content)
+    yield chunk_of(pa.RecordBatch.from_pylist([], reader.schema))
+    for batch in _all(reader):
+        _validate(batch)
+        size += batch.get_total_buffer_size()
+        limits.DECOMPRESSED.check(size, f"{file.path}, decompressed,")
+        layout.cached = layout.cached or not _lies_in(batch, content)
+        for start in range(0, batch.num_rows, _CHUNK_ROWS):
+            yield chunk_of(batch.slice(start, _CHUNK_ROWS))
+    layout.cache_bytes = size if layout.cached else 0
+    if isinstance(reader, pa.RecordBatchReader) and not _has_end_mark(content):
+        file.warnings.append(
+            f"{file.path} has no end-of-stream mark. Check that it was written to the end."
+        )
+
+
+def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    for batch in _all(_reader(compression.map_content(file.path))):
+        batch = narrowed(batch, fields)
+        batch.validate()  # Buffers must be as long as they claim: they are read by address.
+        yield batch
+
+
+def _reader(content: pa.Buffer) -> "pa.ipc.RecordBatchFileReader | pa.RecordBatchReader":
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    is_file = content[:6].to_pybytes() == b"ARROW1"
+    return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(content, options=options)
+
+
+def _all(reader: "pa.ipc.RecordBatchFileReader | pa.RecordBatchReader") -> Iterator[pa.RecordBatch]:
+    if isinstance(reader, pa.RecordBatchReader):
+        return iter(reader)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _validate(batch: pa.RecordBatch) -> None:
+    for column in batch.columns:
+        # A full check also refuses harmless values, such as a date with a time of day.
+        harmless = pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)
+        column.validate(full=not harmless)
+
+
+def _lies_in(batch: pa.RecordBatch, content: pa.Buffer) -> bool:
+    """False for compressed and big-endian batches, which pyarrow has decoded into new memory."""
+    return all(
+        0 <= buffer.address - content.address < content.size
+        for column in batch.columns
+        for buffer in column.buffers()
+        if buffer is not None and buffer.size
+    )
+
+
+def _has_end_mark(content: pa.Buffer) -> bool:
+    starts_modern = content[:4].to_pybytes() == b"\xff" * 4
+    mark = b"\xff\xff\xff\xff\0\0\0\0" if starts_modern else b"\0\0\0\0"
+    return bool(content[-len(mark) :].to_pybytes() == mark)

@@ -1,0 +1,115 @@
+"""What a format module provides, and what it is given."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+
+import pyarrow as pa
+
+from loaders.columns import Ints
+from loaders.errors import ShardcatError
+from loaders.naming import free_name
+
+Fields: TypeAlias = Collection[str] | None
+"""The fields to read. None is all of them."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a dataset's files are cut into rows and fields, where the files do not say."""
+
+    columns: list[str] = field(default_factory=list)
+    base64: list[str] = field(default_factory=list)
+    window: int | None = None
+    dtype: str | None = None
+    key_split: str = "first"
+
+
+@dataclass
+class Layout:
+    """What a scan learns that reading needs. It is stored in the catalog and in manifests."""
+
+    cached: bool = False
+    """Rows cannot be reached in place, and are read from an Arrow copy in the cache."""
+    cache_bytes: int = 0
+    pieces: list[int] = field(default_factory=lambda: [0])
+    """The first row of each part of the file that can be copied on its own."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """The format's own notes, as JSON values."""
+
+
+@dataclass
+class File:
+    path: str
+    options: Options
+    layout: Layout = field(default_factory=Layout)
+    warnings: list[str] = field(default_factory=list)
+
+    def bad(self, problem: str, remedy: str = "Repair or replace the file.") -> ShardcatError:
+        return ShardcatError(f"{self.path} {problem}. {remedy}")
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows of a file, as a scan sees them."""
+
+    rows: int
+    values: dict[str, pa.Array]
+    lengths: dict[str, pa.Array] = field(default_factory=dict)
+    """Sizes in bytes of the fields that the scan has no need to load."""
+    kinds: dict[str, Literal["image", "tensor"]] = field(default_factory=dict)
+    spans: tuple[Ints, Ints] | None = None
+    """Offset and length of each row's record, if they can be read in place."""
+
+
+class Format(Protocol):
+    SUFFIXES: tuple[str, ...]
+
+    def scan(self, file: File) -> Iterator[Chunk]:
+        """Check the file, yield its rows in order, and fill in `file.layout`."""
+
+    def batches(self, file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+        """The rows of one piece, all of one schema: over a map, unless the layout says cached."""
+
+
+@runtime_checkable
+class RecordFormat(Format, Protocol):
+    """A format whose row is one run of bytes. Its batches have the single column `record`."""
+
+    def parse(self, record: bytes, fields: Fields, file: File) -> dict[str, Any]:
+        """At least the wanted fields that this record has. Bad bytes raise ValueError."""
+
+
+def record_batch(records: Sequence[bytes]) -> pa.RecordBatch:
+    return pa.record_batch({"record": pa.array(records, pa.large_binary())})
+
+
+def transposed(rows: Sequence[dict[str, Any]], fields: Fields = None) -> dict[str, list[Any]]:
+    """Rows as columns, with None where a row lacks a field."""
+    if fields is None:
+        merged: dict[str, Any] = {}
+        for row in rows:
+            merged.update(row)
+        fields = merged.keys()
+    return {name: [row.get(name) for row in rows] for name in fields}
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """The names, with `_2`, `_3` added to repeats."""
+    result: list[str] = []
+    for name in names:
+        result.append(free_name(name, {*names, *result}) if name in result else name)
+    return result
+
+
+def narrowed(batch: pa.RecordBatch, fields: Fields) -> pa.RecordBatch:
+    """The wanted columns that the batch has, under distinct names."""
+    names = batch.schema.names
+    if len(set(names)) < len(names):
+        batch = batch.rename_columns(names := distinct(names))
+    return batch if fields is None else batch.select([name for name in names if name in fields])
+
+
+def chunk_of(batch: pa.RecordBatch) -> Chunk:
+    batch = narrowed(batch, None)
+    return Chunk(batch.num_rows, dict(zip(batch.schema.names, batch.columns, strict=True)))

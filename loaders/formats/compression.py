@@ -1,0 +1,107 @@
+"""Read compressed files as if they were not: every frame, or an error."""
+
+import bz2
+import gzip
+import io
+import lzma
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from loaders import limits, storage
+from loaders.cache import Cache
+from loaders.errors import ShardcatError, reason
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_EXPANSION_GRACE = 256 << 20  # Small files may compress as well as they like.
+
+
+def _open_zstd(file: BinaryIO) -> Any:
+    return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+def _opener(head: bytes) -> Callable[[BinaryIO], Any] | None:
+    if head.startswith(b"\x1f\x8b\x08"):
+        return lambda file: gzip.GzipFile(fileobj=file)
+    skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
+    if head.startswith(b"\x28\xb5\x2f\xfd") or skippable_frame:
+        return _open_zstd
+    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        return bz2.BZ2File
+    return lzma.LZMAFile if head.startswith(b"\xfd7zXZ\0") else None
+
+
+def is_compressed(path: str) -> bool:
+    return _opener(storage.read_range(path, 0, 10)) is not None
+
+
+class _Checked(io.RawIOBase):
+    """A decompressor that names its file in errors and stops at the limits."""
+
+    def __init__(self, path: str, packed: BinaryIO, stream: Any) -> None:
+        self._path, self._packed, self._stream, self._size = path, packed, stream, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self._stream.readinto(buffer)
+        except (EOFError, OSError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise ShardcatError(
+                f"{self._path} is cut short or damaged after {self._size:,} decompressed bytes "
+                f"({reason(error)}). Fetch or write it again."
+            ) from error
+        self._size += count
+        limits.DECOMPRESSED.check(self._size, f"{self._path}, decompressed,")
+        if self._size > _EXPANSION_GRACE:
+            ratio = self._size // max(self._packed.tell(), 1)
+            limits.EXPANSION.check(ratio, f"{self._path}, decompressed,")
+        return count
+
+
+@contextmanager
+def open_stream(path: str) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed if its content says that they are compressed."""
+    with storage.open_file(path) as file:
+        opener = _opener(file.read(10))
+        file.seek(0)
+        if opener is None:
+            yield file
+        else:
+            with opener(file) as stream:
+                yield io.BufferedReader(_Checked(path, file, stream))
+
+
+@contextmanager
+def open_content(path: str) -> Iterator[BinaryIO]:
+    """A real file with the decompressed bytes: the file itself, or a nameless scratch copy."""
+    with open_stream(path) as stream:
+        if stream.seekable():
+            yield stream
+            return
+        with tempfile.TemporaryFile(dir=Cache().place("scratch")) as copy:
+            shutil.copyfileobj(stream, copy, 1 << 20)
+            copy.flush()
+            yield copy
+
+
+def map_content(path: str) -> pa.Buffer:
+    """The file's decompressed bytes as memory."""
+    if not is_compressed(path):
+        return storage.map_file(path)
+    with open_content(path) as copy:
+        return storage.map_file(f"/dev/fd/{copy.fileno()}")

@@ -1,0 +1,70 @@
+"""Cut a text file into lines, a block at a time."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import limits
+from loaders.columns import Ints
+from loaders.formats import compression
+from loaders.formats.base import File
+
+_BLOCK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Consecutive lines that are not empty, without their endings."""
+
+    texts: list[bytes]
+    offsets: Ints
+    lengths: Ints
+    numbers: Ints
+    """As an editor counts them: from 1, with the empty ones."""
+
+
+@contextmanager
+def open_utf8(file: File) -> Iterator[tuple[BinaryIO, int]]:
+    """The text as UTF-8 past any byte-order mark, and that mark's length.
+
+    The layout is marked as cached unless offsets in the stream are offsets in the file.
+    """
+    with compression.open_stream(file.path) as stream:
+        head = stream.peek(4)[:4]  # type: ignore[attr-defined]
+        utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        file.layout.cached |= utf16 or compression.is_compressed(file.path)
+        if utf16:
+            recoded = pa.transcoding_input_stream(pa.input_stream(stream), "utf-16", "utf-8")
+            yield io.BufferedReader(recoded), 0
+        else:
+            yield stream, len(stream.read(3)) if head.startswith(codecs.BOM_UTF8) else 0
+
+
+def read_lines(file: File) -> Iterator[Lines]:
+    """Lines end with LF or CRLF, and the last one needs neither."""
+    longest = limits.LINE.value
+    with open_utf8(file) as (stream, offset):
+        number = 1
+        while block := stream.read(_BLOCK_BYTES):
+            block += stream.readline(longest + 2)
+            data = np.frombuffer(block, np.uint8)
+            ends = np.flatnonzero(data == 10)
+            if block[-1] != 10:
+                ends = np.append(ends, len(block))
+            starts = np.concatenate([[0], ends[:-1] + 1])
+            ends -= (data[ends - 1] == 13) & (ends > starts)
+            lengths = ends - starts
+            if lengths.max() > longest:
+                raise limits.LINE.refusal(f"{file.path} line {number + int(lengths.argmax()):,}")
+            kept = np.flatnonzero(lengths)
+            spans = zip(starts[kept].tolist(), ends[kept].tolist(), strict=True)
+            texts = [block[start:end] for start, end in spans]
+            yield Lines(texts, starts[kept] + offset, lengths[kept], kept + number)
+            offset += len(block)
+            number += len(ends)

@@ -1,0 +1,76 @@
+"""Parquet. It has no random access, so row groups are read through the cache."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from loaders import limits
+from loaders.formats import compression
+from loaders.formats.base import Chunk, Fields, File, chunk_of, narrowed
+
+SUFFIXES: tuple[str, ...] = (".parquet", ".pq", ".parq")
+
+_PIECE_BYTES = 16 << 20  # Smaller row groups share a cache entry, since each entry costs a map.
+_BATCH_BYTES = 16 << 20
+
+
+def scan(file: File) -> Iterator[Chunk]:
+    layout = file.layout
+    layout.cached = True
+    first_groups, rows, piece_bytes = [0], 0, 0
+    with _open(file) as parquet:
+        yield chunk_of(pa.RecordBatch.from_pylist([], parquet.schema_arrow))
+        for group in range(parquet.num_row_groups):
+            if piece_bytes >= _PIECE_BYTES and parquet.metadata.row_group(group).num_rows:
+                first_groups.append(group)
+                layout.pieces.append(rows)
+                piece_bytes = 0
+            for batch in _read_group(parquet, group, None):
+                rows += batch.num_rows
+                piece_bytes += (size := batch.get_total_buffer_size())
+                layout.cache_bytes += size
+                limits.DECOMPRESSED.check(layout.cache_bytes, f"{file.path}, decompressed,")
+                yield chunk_of(batch)
+    if len(first_groups) > 1:
+        layout.extra["groups"] = first_groups
+
+
+def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    with _open(file) as parquet:
+        bounds = [*file.layout.extra.get("groups", [0]), parquet.num_row_groups]
+        names = parquet.schema_arrow.names
+        # pyarrow takes names as dotted paths, and a repeated name as all its columns.
+        plain = len(set(names)) == len(names) and not any("." in name for name in names)
+        wanted = [name for name in names if name in fields] if plain and fields else None
+        for group in range(bounds[piece], bounds[piece + 1]):
+            for batch in _read_group(parquet, group, wanted):
+                yield narrowed(batch, fields)
+
+
+def _open(file: File) -> "pa.parquet.ParquetFile":
+    import pyarrow.parquet as pq
+
+    source = pa.BufferReader(compression.map_content(file.path))
+    return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+
+
+def _read_group(
+    parquet: "pa.parquet.ParquetFile", group: int, columns: list[str] | None
+) -> Iterator[pa.RecordBatch]:
+    about = parquet.metadata.row_group(group)
+    rows = max(1, min(1 << 16, about.num_rows * _BATCH_BYTES // max(about.total_byte_size, 1)))
+    done = 0
+    while True:
+        position = 0
+        try:
+            for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
+                position += batch.num_rows
+                if position > done:
+                    yield batch.slice(max(0, batch.num_rows - (position - done)))
+                    done = position
+            return
+        except pa.ArrowNotImplementedError:
+            # A dictionary can hide over 2 GB in a nested column, which fits no single batch.
+            if rows == 1:
+                raise
+            rows = max(1, rows // 16)

@@ -1,0 +1,209 @@
+"""WebDataset tar: the members that share a key are one row.
+
+A row's fields are `key`, each member by its extension, and `json/<name>` for each key of its
+`json` member. Archives whose rows are not each one run of plain members go through the cache.
+"""
+
+import mmap
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import limits
+from loaders.errors import RowError, listed, reason
+from loaders.formats import compression, jsontext, npy, tarwalk
+from loaders.formats.arrays import native
+from loaders.formats.base import Chunk, Fields, File, record_batch, transposed
+from loaders.formats.tarwalk import Member
+from loaders.naming import JSON_FIELD
+from loaders.sniffing import IMAGE_SUFFIXES
+from loaders.widening import from_python
+
+SUFFIXES: tuple[str, ...] = (".tar", ".tgz")
+
+_Sample: TypeAlias = dict[str, Member]
+_CHUNK_ROWS = 4096
+_BATCH_BYTES = 16 << 20
+_MOST_EXTENSIONS = 200
+_TEXTS = ("txt", "text", "transcript")
+_LABELS = ("cls", "cls2")
+_NOTES = re.compile(r"(^|/)(readme|licen[cs]e|notice|copying)$", re.IGNORECASE)
+
+
+def scan(file: File) -> Iterator[Chunk]:
+    data = _map(file)
+    keys, samples = _samples(file, data)
+    file.layout.cached |= compression.is_compressed(file.path)
+    file.layout.cache_bytes = len(data) if file.layout.cached else 0
+    for start in range(0, len(keys), _CHUNK_ROWS):
+        part = slice(start, start + _CHUNK_ROWS)
+        yield _chunk(file, data, keys[part], samples[part])
+
+
+def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    data = _map(file)
+    records, size = [], 0
+    for key, sample in zip(*_samples(file, data), strict=True):
+        members = ((f"{key}.{ext}", tarwalk.content(data, item)) for ext, item in sample.items())
+        records.append(b"".join(tarwalk.pack(name, body) for name, body in members))
+        size += len(records[-1])
+        if size >= _BATCH_BYTES:
+            yield record_batch(records)
+            records, size = [], 0
+    yield record_batch(records)
+
+
+def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    last = file.options.key_split == "last"
+    for member in tarwalk.walk(record)[0]:
+        key, extension = _split(member.name, last)
+        if not extension or not member.is_regular or row.setdefault("key", key) != key:
+            continue
+        wanted = fields is None or extension in fields
+        if wanted or (extension == "json" and any(JSON_FIELD in name for name in fields or ())):
+            value = _decode(extension, record[member.offset : member.offset + member.size])
+            row[extension] = value
+            if extension == "json" and type(value) is dict:
+                row.update({JSON_FIELD + name: item for name, item in value.items()})
+    return row
+
+
+def _map(file: File) -> Any:
+    """The archive as an object whose slices are bytes."""
+    with compression.open_content(file.path) as content:
+        if not content.seek(0, 2):
+            raise file.bad("is empty, with no end-of-archive mark", "Fetch or write it again.")
+        return mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _split(name: str, last: bool) -> tuple[str, str]:
+    """Key and extension. The extension is empty for files that belong to no sample."""
+    base = name.rfind("/") + 1
+    dot = name.rfind(".", base) if last else name.find(".", base)
+    if dot <= base or name[base] == "." or (name[0] == "_" and re.match(r"__[^/]*__(/|$)", name)):
+        return name, ""
+    extension = name[dot + 1 :].lower()
+    return name[:dot], "key_2" if extension == "key" else extension
+
+
+def _samples(file: File, data: Any) -> tuple[list[str], list[_Sample]]:
+    try:
+        members = tarwalk.list_archive(data)
+    except ValueError as error:
+        raise file.bad(f"is not a whole tar: {error}", "Fetch or write it again.") from error
+    by_name: dict[str, Member] = {}
+    keys: list[str] = []
+    samples: list[_Sample] = []
+    by_key: dict[str, _Sample] = {}
+    dangling, unnamed, repeated = [], [], []
+    last = file.options.key_split == "last"
+    for member in members:
+        key, extension = _split(member.name, last)
+        if not extension:
+            if member.is_regular and "." not in posixpath.basename(key):
+                unnamed += [] if _NOTES.search(key) else [key]
+            continue
+        if not member.is_regular:
+            by_name = by_name or {posixpath.normpath(item.name): item for item in members}
+            target = tarwalk.resolve(member, by_name)
+            if target is None or not (target.is_regular or target.is_sparse):
+                dangling.append(member.name)
+                continue
+            member, file.layout.cached = target, True
+        sample = by_key.get(key)
+        if sample is None or extension in sample:
+            repeated += [] if sample is None else [key]
+            sample = by_key[key] = {}
+            keys.append(key)
+            samples.append(sample)
+        elif sample is not samples[-1]:
+            file.layout.cached = True
+        sample[extension] = member
+    for names, problem in (
+        (dangling, "were left out, as they lead to no file in the archive"),
+        (unnamed, "were left out, as they have no extension"),
+        (repeated, "each name more than one row"),
+    ):
+        if names:
+            file.warnings.append(f"In {file.path}, {listed(map(repr, names))} {problem}.")
+    notes = {at for at, key in enumerate(keys) if len(samples[at]) == 1 and _NOTES.search(key)}
+    notes = {at for at in notes if samples[at].keys() <= {"md", "txt", "rst"}}
+    kept = [at for at in range(len(keys)) if at not in notes]
+    return [keys[at] for at in kept], [samples[at] for at in kept]
+
+
+def _decode(extension: str, body: bytes) -> Any:
+    suffix = extension.rpartition(".")[2]
+    if suffix == "json":
+        return jsontext.loads(body)
+    if suffix in _TEXTS:
+        return body.decode()
+    if suffix in _LABELS:
+        return int(body)
+    if suffix == "npy":
+        array = native(npy.view(pa.py_buffer(body))).copy()
+        return array if array.dtype.kind in "biufc" else array.tolist()
+    return body
+
+
+def _chunk(file: File, data: Any, keys: list[str], samples: list[_Sample]) -> Chunk:
+    chunk = Chunk(len(keys), {"key": from_python(keys)})
+    extensions = dict.fromkeys(extension for sample in samples for extension in sample)
+    if len(extensions) > _MOST_EXTENSIONS:
+        raise file.bad(
+            f"has {len(extensions):,} kinds of member, such as {listed(extensions, 3)}",
+            "If its keys hold dots, pass --key-split last.",
+        )
+    for extension, members in transposed(samples, extensions).items():
+        suffix = extension.rpartition(".")[2]
+        if suffix in (*_TEXTS, *_LABELS):
+            chunk.values[extension] = from_python(_decoded(file, data, extension, members))
+            continue
+        sizes = [member and _length(data, suffix, member) for member in members]
+        chunk.lengths[extension] = pa.array(sizes, pa.int64())
+        kind: Literal["image", "tensor"] = "tensor" if suffix == "npy" else "image"
+        if suffix == "npy" or f".{suffix}" in IMAGE_SUFFIXES:
+            chunk.kinds[extension] = kind
+        if extension == "json":
+            objects = [v if type(v) is dict else {} for v in _decoded(file, data, "json", members)]
+            names = dict.fromkeys(name for fields in objects for name in fields)
+            limits.COLUMNS.check(len(names), f"The count of JSON keys in {file.path}")
+            for name, column in transposed(objects, names).items():
+                chunk.values[JSON_FIELD + name] = from_python(column)
+    if not file.layout.cached:
+        starts = np.array([next(iter(sample.values())).start for sample in samples])
+        lasts = (next(reversed(sample.values())) for sample in samples)
+        chunk.spans = starts, np.array([item.offset + item.size for item in lasts]) - starts
+    return chunk
+
+
+def _length(data: Any, suffix: str, member: Member) -> int:
+    """Items of an array, and bytes of anything else."""
+    if suffix == "npy":
+        try:
+            return (*npy.view(pa.py_buffer(tarwalk.content(data, member))).shape, 1)[0]
+        except ValueError as error:
+            raise ValueError(f"in member {member.name!r}, {reason(error)}") from error
+    return len(tarwalk.content(data, member)) if member.is_sparse else member.size
+
+
+def _decoded(file: File, data: Any, extension: str, members: list[Member | None]) -> list[Any]:
+    values: list[Any] = []
+    deepest = limits.NESTING.value
+    for member in members:
+        try:
+            if member is None:
+                values.append(None)
+            elif extension == "json":
+                values.append(jsontext.checked_loads(tarwalk.content(data, member), deepest))
+            else:
+                values.append(_decode(extension, tarwalk.content(data, member)))
+        except (ValueError, RowError) as error:
+            name = member and member.name
+            raise file.bad(f"has a member {name!r} that cannot be read ({reason(error)})") from None
+    return values

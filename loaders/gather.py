@@ -1,0 +1,200 @@
+"""Take scattered rows from many Arrow record batches.
+
+Null-free numbers, tensors, strings and lists of numbers are fetched by address, a whole column in
+a few calls. Everything else takes the plain path, a value at a time.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import memory
+from loaders.columns import (
+    Array,
+    Column,
+    Ints,
+    groups,
+    is_list,
+    is_number,
+    merge,
+    numpy_dtype,
+    stored_dtype,
+)
+from loaders.errors import RowError
+
+_BYTE = np.dtype(np.uint8)
+_STRINGS = {pa.string(): 4, pa.large_string(): 8}
+_BINARIES = {pa.binary(): 4, pa.large_binary(): 8}
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """How a column lies in memory. Record batches of one shape are read together."""
+
+    how: Literal["absent", "plain", "scalar", "fixed", "text", "bytes", "list"]
+    dtype: np.dtype[Any] = _BYTE
+    dims: tuple[int, ...] = ()
+    offset_width: int = 0
+
+
+class Gather:
+    """Record batches laid end to end. It keeps them, and so their maps, alive."""
+
+    def __init__(self, batches: Iterable[pa.RecordBatch] = ()) -> None:
+        self.rows = 0
+        self._count = 0
+        self._starts = np.zeros(16, np.int64)
+        self._columns: dict[str, _Chunks] = {}
+        self.extend(batches)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def extend(self, batches: Iterable[pa.RecordBatch]) -> None:
+        for batch in batches:
+            if not batch.num_rows:
+                continue
+            self._starts = _with_room(self._starts, self._count)
+            self._starts[self._count] = self.rows
+            for field, array in zip(batch.schema, batch.columns, strict=True):
+                if field.name not in self._columns:
+                    self._columns[field.name] = _Chunks()
+                self._columns[field.name].add(self._count, field, array)
+            self._count += 1
+            self.rows += batch.num_rows
+
+    def take(self, rows: Ints, names: Iterable[str]) -> dict[str, Column]:
+        """Copies of these rows, which must exist. A batch that lacks a column gives None."""
+        chunks = self._starts[: self._count].searchsorted(rows, "right") - 1
+        within = rows - self._starts[chunks]
+        return {
+            name: self._columns[name].take(chunks, within, self._count)
+            if name in self._columns
+            else [None] * len(rows)
+            for name in names
+        }
+
+
+class _Chunks:
+    """One column's arrays, with a row of (shape, values, offsets, extent) for each."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, pa.Array] = {}
+        self._shapes = [_Shape("absent")]
+        self._codes: dict[_Shape, int] = {}
+        self._table = np.zeros((16, 4), np.int64)
+
+    def add(self, chunk: int, field: pa.Field, array: pa.Array) -> None:
+        shape, *addresses = _describe(field, array)
+        if shape not in self._codes:
+            self._codes[shape] = len(self._shapes)
+            self._shapes.append(shape)
+        self._table = _with_room(self._table, chunk)
+        self._table[chunk] = self._codes[shape], *addresses
+        self._arrays[chunk] = array
+
+    def take(self, chunks: Ints, rows: Ints, count: int) -> Column:
+        if len(self._shapes) == 2 and len(self._arrays) == count:
+            return self._take_alike(self._shapes[1], chunks, rows)
+        self._table = _with_room(self._table, count)
+        parts = [
+            (places, self._take_alike(self._shapes[code], chunks[places], rows[places]))
+            for code, places in groups(self._table[chunks, 0])
+        ]
+        return merge(len(rows), parts)
+
+    def _take_alike(self, shape: _Shape, chunks: Ints, rows: Ints) -> Column:
+        if shape.how == "absent":
+            return [None] * len(rows)
+        if shape.how in ("plain", "scalar"):
+            pairs = zip(chunks.tolist(), rows.tolist(), strict=True)
+            values = [plain_value(self._arrays[chunk][row]) for chunk, row in pairs]
+            if shape.how == "scalar" and None not in values:
+                return np.array(values, shape.dtype)
+            return values
+        _, data, offsets, extent = self._table.take(chunks, axis=0).T
+        if shape.how == "fixed":
+            return memory.values_at(data + rows * extent, shape.dtype, shape.dims)
+        width = shape.offset_width
+        bounds = memory.values_at(offsets + rows * width, np.dtype(f"i{width}"), (2,))
+        first, last = bounds.astype(np.int64).T
+        if ((first | (last - first) | (extent - last)) < 0).any():
+            raise RowError("its Arrow offsets point outside the file")
+        if shape.how != "list":
+            return memory.strings_between(data + first, data + last, shape.how == "text")
+        size, lengths = shape.dtype.itemsize, last - first
+        if len(rows) and (lengths == lengths[0]).all():
+            return memory.values_at(data + first * size, shape.dtype, (int(lengths[0]),))
+        return memory.arrays_between(data + first * size, data + last * size, shape.dtype)
+
+
+def _with_room(array: Array, index: int) -> Array:
+    if index < len(array):
+        return array
+    grown = np.zeros((2 * index, *array.shape[1:]), array.dtype)
+    grown[: len(array)] = array
+    return grown
+
+
+def _describe(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int]:
+    """The shape, the addresses of values and offsets, and the bytes per row or count of values."""
+    kind = array.type
+    if not array.null_count:
+        if fixed := _describe_fixed(field, array):
+            return fixed
+        if width := _STRINGS.get(kind) or _BINARIES.get(kind):
+            _, offsets, data = array.buffers()
+            shape = _Shape("text" if kind in _STRINGS else "bytes", offset_width=width)
+            start = memory.address_of(offsets) + array.offset * width
+            return shape, memory.address_of(data), start, data.size if data else 0
+        varying = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+        if varying and is_number(kind.value_type) and not array.values.null_count:
+            items, width = array.values, 4 if pa.types.is_list(kind) else 8
+            shape = _Shape("list", numpy_dtype(items.type), offset_width=width)
+            data = memory.address_of(items.buffers()[1]) + items.offset * shape.dtype.itemsize
+            start = memory.address_of(array.buffers()[1]) + array.offset * width
+            return shape, data, start, len(items)
+    scalar = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if is_number(scalar) or pa.types.is_boolean(scalar):
+        return _Shape("scalar", numpy_dtype(scalar)), 0, 0, 0
+    return _Shape("plain"), 0, 0, 0
+
+
+def _describe_fixed(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int] | None:
+    dims: list[int] = []
+    declared = None
+    if isinstance(array.type, pa.FixedShapeTensorType) and not array.type.permutation:
+        declared, array = array.type.shape, array.storage
+    while pa.types.is_fixed_size_list(array.type) and not array.null_count:
+        dims.append(array.type.list_size)
+        array = array.values.slice(array.offset * dims[-1], len(array) * dims[-1])
+    dtype = stored_dtype(field)
+    if array.null_count or (dtype is None and not is_number(array.type)):
+        return None
+    dtype = numpy_dtype(array.type) if dtype is None else dtype
+    start = memory.address_of(array.buffers()[1]) + array.offset * dtype.itemsize
+    stride = int(np.prod(dims)) * dtype.itemsize
+    return _Shape("fixed", dtype, tuple(declared or dims)), start, 0, stride
+
+
+def plain_value(scalar: pa.Scalar) -> Any:
+    """The value as pyarrow gives it, except that null-free lists of numbers become arrays."""
+    kind = scalar.type
+    if scalar.is_valid:
+        if isinstance(kind, pa.FixedShapeTensorType):
+            return scalar.to_numpy().copy()
+        if is_list(kind) and is_number(kind.value_type) and not scalar.values.null_count:
+            return scalar.values.to_numpy().copy()
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        # Python's time types lack nanoseconds and distant years. numpy's have both.
+        if pa.types.is_timestamp(kind):
+            return np.datetime64(scalar.value, kind.unit)
+        if pa.types.is_duration(kind) or pa.types.is_time(kind):
+            return np.timedelta64(scalar.value, kind.unit)
+        raise

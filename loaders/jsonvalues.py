@@ -1,0 +1,38 @@
+"""Give values parsed from text the array forms that the same data would have in Arrow."""
+
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from loaders.columns import Column, is_list, is_number, numpy_dtype
+from loaders.widening import from_python
+
+
+def numeric_kind(kind: pa.DataType) -> tuple[Literal["plain", "number", "numbers"], str]:
+    """Whether a type is a number or a list of them, and in what dtype."""
+    if is_number(kind) or pa.types.is_boolean(kind):
+        return "number", numpy_dtype(kind).name
+    if is_list(kind) and is_number(kind.value_type):
+        return "numbers", numpy_dtype(kind.value_type).name
+    return "plain", ""
+
+
+def typed(values: list[Any], kind: str, dtype: str) -> Column:
+    """`values` as arrays where `kind` says that they are numbers and they hold no null."""
+    if kind == "number" and None not in values:
+        return np.array(values, dtype)
+    if kind == "numbers":
+        return [v if type(v) is not list or None in v else np.array(v, dtype) for v in values]
+    return values
+
+
+def typed_by_content(values: list[Any]) -> Column:
+    """`typed` for a column that no scan has seen."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        kinds = set(map(type, chain.from_iterable(filter(None, values)))) - {type(None)}
+    if not kinds or not kinds <= {int, float, bool}:
+        return values
+    return typed(values, *numeric_kind(from_python(values).type))

@@ -1,0 +1,35 @@
+"""Bounds that stop damaged or hostile input early. An environment variable moves each one."""
+
+from dataclasses import dataclass
+
+from loaders.errors import RowError
+from loaders.units import size_setting
+
+
+@dataclass(frozen=True)
+class Limit:
+    variable: str
+    default: int
+    unit: str
+
+    @property
+    def value(self) -> int:
+        return size_setting(self.variable) or self.default
+
+    def refusal(self, what: str) -> RowError:
+        return RowError(
+            f"{what} is past the limit of {self.value:,} {self.unit}. "
+            f"If that is intended, raise {self.variable}."
+        )
+
+    def check(self, amount: int, what: str) -> None:
+        if amount > self.value:
+            raise self.refusal(what)
+
+
+LINE = Limit("SHARDCAT_MAX_LINE", 256 << 20, "bytes")
+NESTING = Limit("SHARDCAT_MAX_NESTING", 200, "levels")
+PIXELS = Limit("SHARDCAT_MAX_PIXELS", 178_956_970, "pixels")
+DECOMPRESSED = Limit("SHARDCAT_MAX_DECOMPRESSED", 1 << 40, "bytes")
+EXPANSION = Limit("SHARDCAT_MAX_EXPANSION", 500, "times its compressed size")
+COLUMNS = Limit("SHARDCAT_MAX_COLUMNS", 4096, "columns")

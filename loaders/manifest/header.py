@@ -1,0 +1,100 @@
+"""What a manifest holds besides its rows. docs/file-formats.md describes the whole file."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from loaders.formats.base import Options
+from loaders.roots import Root
+
+VERSION = 1
+VERSION_KEY = b"shardcat.manifest"
+
+# Columns that start with this are the manifest's own, and never reach a row.
+HIDDEN = "@"
+OFFSET, LENGTH, SOURCE, PASS = "@offset", "@length", "@source", "@pass"
+STRATUM, RANK, SIZE, MEMBER = "@stratum", "@rank", "@size", "@member"
+
+ROW_MASK = (1 << 32) - 1
+
+
+@dataclass(frozen=True)
+class ColumnInfo:
+    """A column of a dataset's rows, and the field of a file that it comes from."""
+
+    name: str
+    part: str
+    """The sidecar or annotation that holds it. Empty for the shard itself."""
+    field: str
+    kind: str = "plain"
+    """`image`, `tensor`, `number`, `numbers` (a list of them) or `plain`."""
+    dtype: str = ""
+    """For `number` and `numbers`: the dtype that holds them in all shards."""
+    payload: bool = False
+    share: float = 1.0
+    """Its part of the file's decoded bytes."""
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    name: str
+    options: Options
+    columns: list[ColumnInfo]
+    unscanned: bool = False
+    """Some shards were never opened, so they may have columns beyond these."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The datasets that a manifest draws on, and where all their files are."""
+
+    datasets: list[DatasetInfo]
+    roots: list[Root]
+    shards: pa.Table
+    """shard_id, dataset, shard, shard_index, rows, hash; in (dataset, shard_index) order.
+    A manifest adds `selected` (its rows there), `referenced` and `held_out`."""
+    files: pa.Table
+    """shard_id, part, root, path, format, the fields of a `Stamp` and those of a `Layout`."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a manifest was made."""
+
+    command: str
+    sql: str
+    report: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Header:
+    rows: int
+    fingerprint: str
+    origin: Origin
+    datasets: list[DatasetInfo]
+    roots: list[Root]
+    refs: list[str]
+
+
+def encode(header: Header, tables: dict[str, pa.Table]) -> dict[str, bytes]:
+    """The metadata of the empty record batch that ends the file."""
+    trailer = {"header": msgspec.json.encode(header)}
+    for name, table in tables.items():
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+            writer.write_table(table.combine_chunks())
+        trailer[name] = base64.b64encode(sink.getvalue())
+    return trailer
+
+
+def decode_header(trailer: pa.KeyValueMetadata) -> Header:
+    return msgspec.json.decode(trailer[b"header"], type=Header)
+
+
+def decode_table(trailer: pa.KeyValueMetadata, name: str) -> pa.Table:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.ipc.open_stream(base64.b64decode(trailer[name]), options=options).read_all()

@@ -1,0 +1,144 @@
+"""Write a manifest from a stream of rows, in memory that does not grow with them."""
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaders.atomic import publish
+from loaders.columns import Ints, is_list
+from loaders.errors import ShardcatError
+from loaders.manifest import header, strata
+from loaders.manifest.file import shard_positions
+from loaders.manifest.fingerprint import Fingerprint
+from loaders.manifest.header import HIDDEN, PASS, ROW_MASK, SOURCE, Header, Inventory, Origin
+from loaders.numbering import Numbering
+
+
+def write_manifest(
+    path: str | os.PathLike[str],
+    batches: Iterable[pa.RecordBatch],
+    inventory: Inventory,
+    origin: Origin,
+    refs: Sequence[str] = (),
+    held_out: Collection[int] = (),
+) -> Header:
+    """Publish the rows at `path`, or leave what is there untouched.
+
+    Batches start with an int64 `sample_id`. They may have `@offset` and `@length`, `@source` as
+    text, and `@pass`. `refs` names their columns of sample ids; `held_out` lists shard ids.
+    """
+    target = Path(os.path.abspath(path))
+    _check_replaceable(target)
+    tally = _Tally(inventory, refs)
+    stream = (tally.add(batch) for batch in batches if batch.num_rows)
+    first = next(stream, None)
+    if first is None:
+        raise ShardcatError(
+            f"The query matches no rows, so {target} was not written. Loosen its conditions."
+        )
+    schema = first.schema.with_metadata({header.VERSION_KEY: str(header.VERSION)})
+    with publish(target) as scratch:
+        with pa.OSFile(str(scratch), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
+            for batch in chain([first], stream):
+                writer.write_batch(batch)
+            summary, tables = tally.finish(origin, str(target.parent), held_out)
+            writer.write_batch(first.slice(0, 0), header.encode(summary, tables))
+        if tally.strata:
+            tally.strata.fill(scratch)
+    return summary
+
+
+def _check_replaceable(target: Path) -> None:
+    """A slip of `-o` must not destroy a shard or the catalog."""
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return
+    if target.is_file():
+        with target.open("rb") as file:
+            head = file.read(1 << 16)
+        if header.VERSION_KEY in head and head.startswith(b"ARROW1"):
+            return
+        if target.suffix == ".manifest":
+            return
+    raise ShardcatError(f"{target} exists and is not a manifest. Choose another name.")
+
+
+class _Tally:
+    """Checks and counts the rows as they pass."""
+
+    def __init__(self, inventory: Inventory, refs: Sequence[str]) -> None:
+        self._inventory, self._refs = inventory, list(refs)
+        self._positions = shard_positions(inventory.shards)
+        self._sizes = np.append(inventory.shards["rows"].to_numpy(), 0)
+        self._selected = np.zeros(inventory.shards.num_rows, np.int64)
+        self._referenced = np.zeros_like(self._selected)
+        self._fingerprint = Fingerprint(inventory.shards)
+        self._sources = Numbering()
+        self.strata: strata.StrataIndex | None = None
+
+    def add(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name, array in columns.items():
+            if name == "sample_id":
+                self._selected += self._count(name, array)
+            elif name in self._refs:
+                many = is_list(array.type)
+                shape = pc.list_value_length(array) if many else array.is_null()
+                self._fingerprint.add_values((name,), shape)
+                self._referenced += self._count(
+                    name, array.flatten() if many else array.drop_null()
+                )
+            elif not name.startswith(HIDDEN) and name != "shard_id":
+                self._fingerprint.add_values((name,), array)
+        if SOURCE in columns:
+            columns[SOURCE] = pa.array(self._sources.add(columns[SOURCE]).astype(np.int32))
+        if columns.keys() & set(strata.KEYS):
+            self.strata = self.strata or strata.StrataIndex()
+            columns |= self.strata.reserve(batch)
+        columns.pop(PASS, None)
+        return pa.record_batch(columns)
+
+    def _count(self, name: str, array: pa.Array) -> Ints:
+        if array.null_count:
+            raise ShardcatError(
+                f"The query gives NULL in {name}. Filter those rows out, or use an inner join."
+            )
+        ids = array.to_numpy()
+        shards = self._positions.take(ids >> 32, mode="clip")
+        missing = (ids < 0) | ((ids & ROW_MASK) >= self._sizes[shards])
+        if missing.any():
+            raise ShardcatError(
+                f"The query gives {ids[missing.argmax()]} in {name}, which is no sample of this "
+                "catalog. Take ids from `samples`; those of another catalog mean nothing here."
+            )
+        self._fingerprint.add_samples(name, ids, shards)
+        return np.bincount(shards, minlength=len(self._selected))
+
+    def finish(
+        self, origin: Origin, folder: str, held_out: Collection[int]
+    ) -> tuple[Header, dict[str, pa.Table]]:
+        shards, files = self._inventory.shards, self._inventory.files
+        names = shards["dataset"].filter(pa.array(self._selected + self._referenced > 0)).unique()
+        for name, values in (
+            ("selected", self._selected),
+            ("referenced", self._referenced),
+            ("held_out", np.isin(shards["shard_id"].to_numpy(), list(held_out))),
+        ):
+            shards = shards.append_column(name, pa.array(values))
+        shards = shards.filter(pc.is_in(shards["dataset"], names))
+        files = files.filter(pc.is_in(files["shard_id"], shards["shard_id"]))
+        used = set(names.to_pylist())
+        summary = Header(
+            rows=int(self._selected.sum()),
+            fingerprint=self._fingerprint.hexdigest(),
+            origin=origin,
+            datasets=[dataset for dataset in self._inventory.datasets if dataset.name in used],
+            roots=[r.seen_from(folder, r.path) for r in self._inventory.roots if r.dataset in used],
+            refs=self._refs,
+        )
+        sources = pa.table({"name": pa.array(self._sources.values, pa.large_string())})
+        return summary, {"shards": shards, "files": files, "sources": sources}

@@ -1,0 +1,65 @@
+"""Read many places in many memory maps at once, by address.
+
+A shuffled batch touches about as many shards as it has rows, so any call per shard is a call per
+row. But all maps lie in one address space. Seen as a single array, it lets numpy and Arrow fetch a
+whole batch in one call. Callers must keep the maps alive, and check addresses against them.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from loaders.columns import Array, Ints
+
+_BASE = 4096  # A buffer may not start at address 0.
+_SIZE = 1 << 56
+_MEMORY = pa.foreign_buffer(_BASE, _SIZE)
+
+
+def address_of(buffer: pa.Buffer | None) -> int:
+    """Where a buffer starts, as the functions here count."""
+    return max(buffer.address - _BASE, 0) if buffer is not None else 0
+
+
+@lru_cache(maxsize=4096)
+def _at_every_byte(size: int) -> Array:
+    dtype = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+    return np.ndarray((min(_SIZE - size, (1 << 62) // size),), dtype, _MEMORY, strides=(1,))
+
+
+def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Array:
+    """A copy of the `shape` values that start at each address."""
+    size = dtype.itemsize
+    for extent in shape:
+        size *= extent
+    if 0 < size < 1 << 14:
+        return _at_every_byte(size)[addresses].view(dtype).reshape(len(addresses), *shape)
+    # numpy bounds an array's nominal size, which for rows this wide would not span all addresses.
+    rows = np.empty((len(addresses), size), np.uint8)
+    for row, start in zip(rows, addresses.tolist(), strict=True):
+        row[:] = _at_every_byte(1)[start : start + size]
+    return rows.view(dtype).reshape(len(addresses), *shape)
+
+
+def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> list[Array]:
+    """A copy of each range, as an array of its own."""
+    memory = _at_every_byte(1)
+    spans = zip(starts.tolist(), ends.tolist(), strict=True)
+    return [memory[start:end].copy().view(dtype) for start, end in spans]
+
+
+def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
+    """Each range as `str` or `bytes`, copied once, straight from the map.
+
+    The ranges are the even slots of an Arrow array. The odd slots are the gaps between them, and
+    are null so that they are never read. The array serves `to_pylist` and nothing else.
+    """
+    count = len(starts)
+    offsets = np.empty(2 * count + 1, np.int64)
+    offsets[0:-1:2], offsets[1::2], offsets[-1] = starts, ends, _SIZE
+    buffers = [pa.py_buffer(b"\x55" * (count // 4 + 1)), pa.py_buffer(offsets), _MEMORY]
+    kind = pa.large_string() if text else pa.large_binary()
+    values: list[Any] = pa.Array.from_buffers(kind, 2 * count, buffers, count).to_pylist()
+    return values[::2]

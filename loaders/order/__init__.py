@@ -1,0 +1,1 @@
+"""Which manifest positions make up each batch: arithmetic on indices, with no shard read."""

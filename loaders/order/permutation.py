@@ -1,0 +1,89 @@
+"""Keyed permutations that are computed where they are needed, and never stored.
+
+Saved loader states depend on every constant here.
+"""
+
+import hashlib
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loaders.columns import Ints
+
+Keys: TypeAlias = NDArray[np.uint64]
+
+_SMALL = 32
+_ROUNDS = 8
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def key_from(*parts: int | str) -> int:
+    """64 bits from all parts together, so that (seed 1, epoch 0) is not (seed 0, epoch 1)."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest())
+
+
+def scramble(values: Keys) -> Keys:
+    """SplitMix64's finaliser: each input bit affects every output bit."""
+    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
+    values = (values ^ (values >> 27)) * 0x94D049BB133111EB
+    return values ^ (values >> 31)
+
+
+def subkeys(key: int | Keys, labels: Ints) -> Keys:
+    """An independent key for each label."""
+    return scramble((labels.astype(np.uint64) + 1) * _GOLDEN + np.asarray(key, np.uint64))
+
+
+def permute(indices: Ints, sizes: int | Ints, keys: int | Keys) -> Ints:
+    """Where the permutation of `range(size)` that a key chooses sends each index.
+
+    `sizes` and `keys` are one for all indices, or one for each.
+    """
+    size, key = np.atleast_1d(sizes).astype(np.int64), np.atleast_1d(np.asarray(keys, np.uint64))
+    small = size <= _SMALL
+    if not small.any():
+        return _feistel(indices, size, key)
+    size, key, small = (np.broadcast_to(array, indices.shape) for array in (size, key, small))
+    result = np.empty_like(indices)
+    result[small] = _by_sorting(indices[small], size[small], key[small])
+    if not small.all():
+        result[~small] = _feistel(indices[~small], size[~small], key[~small])
+    return result
+
+
+def _by_sorting(indices: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Each index's rank among random draws. A Feistel network mixes so few bits badly."""
+    others = np.arange(int(sizes.max(initial=0)))
+    smaller = subkeys(keys[:, None], others) < subkeys(keys, indices)[:, None]
+    ranks: Ints = (smaller & (others < sizes[:, None])).sum(axis=1)
+    return ranks
+
+
+def _feistel(indices: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Permute the next power of two, and go round again from any result that is out of range."""
+    bits = np.frexp(sizes - 1)[1].astype(np.uint64)
+    values = _encrypt(indices.astype(np.uint64), bits, keys)
+    limits = sizes.astype(np.uint64)
+    outside = np.flatnonzero(values >= limits)
+    while len(outside):
+        some = (array if len(array) == 1 else array[outside] for array in (bits, keys, limits))
+        some_bits, some_keys, some_limits = some
+        values[outside] = again = _encrypt(values[outside], some_bits, some_keys)
+        outside = outside[again >= some_limits]
+    return values.astype(np.int64)
+
+
+def _encrypt(values: Keys, bits: Keys, keys: Keys) -> Keys:
+    widths = [bits >> 1, bits - (bits >> 1)]
+    masks = [(1 << width) - 1 for width in widths]
+    halves = [values & masks[0], values >> widths[0]]
+    for number in range(_ROUNDS):
+        side = number & 1
+        keys = keys + _GOLDEN
+        noise = (halves[1 - side] + keys) * 0xBF58476D1CE4E5B9
+        noise ^= noise >> 32
+        noise *= 0x94D049BB133111EB
+        # Adding, unlike xor, also gives odd permutations.
+        halves[side] = (halves[side] + (noise >> 32)) & masks[side]
+    return halves[1] << widths[0] | halves[0]

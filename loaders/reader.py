@@ -1,0 +1,177 @@
+"""The one read path: a batch of locations in, columns out."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loaders import formats, jsonvalues
+from loaders.columns import Column, Columns, Ints, Places, groups, merge
+from loaders.errors import RowError, reason
+from loaders.formats.base import RecordFormat, transposed
+from loaders.images import Decoder
+from loaders.manifest.file import Locations
+from loaders.manifest.header import ColumnInfo, DatasetInfo
+from loaders.naming import row_name
+from loaders.sniffing import are_images
+from loaders.sources import Context, SpanSource, TableSource
+
+
+@dataclass
+class _Route:
+    """How to read the wanted columns from the files of one dataset, part, format and access."""
+
+    columns: list[ColumnInfo]
+    source: TableSource | SpanSource
+    parser: RecordFormat | None
+    unscanned: bool
+    taken: set[str]
+    """Names that the dataset's known columns have."""
+    fields: frozenset[str] | None
+
+
+class Reader:
+    """Reads the same columns, batch after batch. `names` of None is all of them.
+
+    Safe to share between threads, but not across a fork.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        datasets: Sequence[DatasetInfo],
+        dataset_codes: Ints,
+        names: Sequence[str] | None,
+        decoder: Decoder,
+    ) -> None:
+        """`dataset_codes` gives each shard's place in `datasets`, or -1 if it is never read."""
+        self._context, self._decoder = context, decoder
+        self._routes: list[_Route] = []
+        self._parts: list[tuple[Ints, Ints]] = []
+        wanted = [_wanted(dataset, names) for dataset in datasets]
+        table = context.files.table
+        kinds = table["format"].combine_chunks().dictionary_encode()
+        access = kinds.indices.to_numpy().astype(np.int64) * 2 + table["cached"].to_numpy()
+        for part in dict.fromkeys(part for by_part in wanted for part in by_part):
+            files = context.files.of_part(part)
+            routes = np.full(len(files), -1)
+            keys = np.where(
+                (files < 0) | (dataset_codes < 0), -1, dataset_codes << 16 | access[files]
+            )
+            for key, shards in groups(keys):
+                if key >= 0 and (columns := wanted[key >> 16].get(part)) is not None:
+                    name = kinds.dictionary[(key & 0xFFFF) // 2].as_py()
+                    dataset = datasets[key >> 16]
+                    everything = names is None and dataset.unscanned and not part
+                    routes[shards] = len(self._routes)
+                    self._add_route(dataset, part, columns, name, bool(key & 1), everything)
+            self._parts.append((files, routes))
+
+    def _add_route(
+        self,
+        dataset: DatasetInfo,
+        part: str,
+        columns: list[ColumnInfo],
+        format_name: str,
+        cached: bool,
+        everything: bool,
+    ) -> None:
+        module = formats.get(format_name)
+        parser = module if isinstance(module, RecordFormat) else None
+        fields = None if everything else [column.field for column in columns]
+        source: TableSource | SpanSource
+        if parser and not cached:
+            source = SpanSource(self._context)
+        else:
+            source = TableSource(self._context, ["record"] if parser else fields, cached)
+        taken = {column.name for column in dataset.columns}
+        wanted = None if fields is None else frozenset(fields)
+        unscanned = dataset.unscanned and not part
+        self._routes.append(_Route(columns, source, parser, unscanned, taken, wanted))
+
+    def read(self, at: Locations) -> Columns:
+        """The wanted columns that any of these rows has. A bad row raises RowError, by name."""
+        found: dict[str, list[tuple[Places, Column]]] = defaultdict(list)
+        for files, routes in self._parts:
+            for code, places in groups(routes[at.shards]):
+                if code >= 0:
+                    some = at[places]
+                    columns = self._read_named(self._routes[code], files[some.shards], some)
+                    for name, column in columns.items():
+                        found[name].append((places, column))
+        return {name: merge(len(at), parts) for name, parts in found.items()}
+
+    def _read_named(self, route: _Route, files: Ints, at: Locations) -> Columns:
+        try:
+            return self._read(route, files, at)
+        except (RowError, ValueError, OverflowError) as error:
+            if len(at) == 1:
+                path = self._context.files.entry(int(files[0])).file.path
+                raise RowError(
+                    f"{path} row {at.rows[0]:,} (sample_id {at.ids[0]}) cannot be read: "
+                    f"{reason(error)}. Repair it, or leave it out of the manifest."
+                ) from error
+            failure = error
+        for place in range(len(at)):
+            self._read_named(route, files[place : place + 1], at[place : place + 1])
+        raise RowError(f"A batch cannot be read: {reason(failure)}.") from failure
+
+    def _read(self, route: _Route, files: Ints, at: Locations) -> Columns:
+        stored = self._fetch(route, files, at)
+        columns = route.columns
+        if route.fields is None:
+            known = {column.field for column in columns}
+            taken = set(route.taken)
+            for name in stored:
+                if name not in known:
+                    columns = [*columns, ColumnInfo(row_name(name, taken), "", name)]
+                    taken.add(columns[-1].name)
+        result = {}
+        for column in columns:
+            values: Any = stored[column.field] if column.field in stored else [None] * len(at)
+            if column.kind == "image" or (
+                route.unscanned and isinstance(values, list) and are_images(values)
+            ):
+                values = self._decoder.decode(values, partial(self._folder, files))
+            elif route.parser and route.unscanned:
+                values = jsonvalues.typed_by_content(values)
+            elif route.parser:
+                values = jsonvalues.typed(values, column.kind, column.dtype)
+            result[column.name] = values
+        return result
+
+    def _fetch(self, route: _Route, files: Ints, at: Locations) -> Columns:
+        records: Any
+        if isinstance(route.source, SpanSource):
+            records = route.source.read(files, at)
+        else:
+            stored = route.source.read(files, at.rows)
+            if route.parser is None:
+                return stored
+            records = stored["record"]
+        assert route.parser is not None
+        entry, parse, fields = self._context.files.entry, route.parser.parse, route.fields
+        pairs = zip(records, files.tolist(), strict=True)
+        rows = [parse(record, fields, entry(index).file) for record, index in pairs]
+        return dict(transposed(rows, fields))
+
+    def _folder(self, files: Ints, place: int) -> str:
+        return os.path.dirname(self._context.files.entry(int(files[place])).file.path)
+
+
+def _wanted(dataset: DatasetInfo, names: Sequence[str] | None) -> dict[str, list[ColumnInfo]]:
+    """The dataset's columns among `names`, by part."""
+    by_part: dict[str, list[ColumnInfo]] = defaultdict(list)
+    for column in dataset.columns:
+        if names is None or column.name in names:
+            by_part[column.part].append(column)
+    if dataset.unscanned:
+        known = {column.name for column in dataset.columns}
+        extra = [ColumnInfo(name, "", name) for name in names or () if name not in known]
+        if extra or names is None:
+            by_part[""].extend(extra)
+    return dict(by_part)

@@ -1,0 +1,96 @@
+"""The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from loaders.columns import Columns, Ints, as_list
+from loaders.errors import unknown
+from loaders.fileset import FileSet
+from loaders.images import Decoder
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import DatasetInfo
+from loaders.reader import Reader
+from loaders.sources import Context
+
+LABELS = ("dataset", "source", "shard")
+
+
+class Rows:
+    """Decides once where each wanted column comes from, then reads them by position."""
+
+    def __init__(self, manifest: Manifest, names: Sequence[str] | None, decoder: Decoder) -> None:
+        self.manifest = manifest
+        all_datasets = manifest.header.datasets
+        self.context = Context(
+            FileSet(manifest.shards, manifest.files, all_datasets, manifest.roots)
+        )
+        used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
+        datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
+        columns = [column for dataset in datasets for column in dataset.columns]
+        stored = list(dict.fromkeys(column.name for column in columns))
+        self._open_ended = any(dataset.unscanned for dataset in datasets)
+        known = list(dict.fromkeys(["sample_id", *stored, *manifest.carried, *LABELS]))
+        if names is not None:
+            self._check(names, known)
+        wanted = [*stored, *manifest.carried] if names is None else names
+        self.names = list(dict.fromkeys(["sample_id", *wanted]))
+        self._carried = [name for name in self.names if name in manifest.carried]
+        rest = [name for name in self.names[1:] if name not in self._carried]
+        self._labels = [name for name in rest if name in LABELS and name not in stored]
+        self._own_source = names is not None and "source" in rest and "source" in stored
+        # A carried column replaces a shard's scalar of the same name, but never its payload.
+        self._payload_in = {
+            name: np.array([_has_payload(dataset, name) for dataset in all_datasets])
+            for name in self._carried
+            if any(_has_payload(dataset, name) for dataset in datasets)
+        }
+        self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
+        self.tensor_names = {
+            column.name for column in columns if column.kind in ("tensor", "image")
+        }
+        self._everything = names is None and self._open_ended
+        self._reader = self._make_reader(None if self._everything else self.read_names, decoder)
+
+    def _make_reader(self, names: Sequence[str] | None, decoder: Decoder) -> Reader:
+        manifest = self.manifest
+        codes = np.where(manifest.shards["selected"].to_numpy() > 0, manifest.dataset_codes, -1)
+        return Reader(self.context, manifest.header.datasets, codes, names, decoder)
+
+    def _check(self, names: Sequence[str], known: list[str]) -> None:
+        if self._open_ended and not set(names) <= set(known):
+            # No scan has listed these shards' columns, so the first row's shard stands in.
+            first = self.manifest.locate(np.arange(min(256, len(self.manifest))))
+            sample = first[np.flatnonzero(first.shards == first.shards[0])]
+            known = [*known, *self._make_reader(None, Decoder("bytes")).read(sample)]
+        for name in names:
+            if name not in known:
+                raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
+
+    def read(self, positions: Ints) -> Columns:
+        manifest, count = self.manifest, len(positions)
+        at = manifest.locate(positions)
+        found = self._reader.read(at)
+        carried = manifest.take(positions, self._carried) if self._carried else {}
+        for name, has_payload in self._payload_in.items():
+            own = has_payload[manifest.dataset_codes[at.shards]]
+            if own.all():
+                del carried[name]
+            elif own.any():
+                sides = zip(own.tolist(), as_list(found[name]), as_list(carried[name]), strict=True)
+                carried[name] = [payload if is_own else value for is_own, payload, value in sides]
+        for name in self._labels:
+            codes, labels = manifest.label_codes(name, positions)
+            found[name] = labels[codes].tolist()
+        if self._own_source:
+            codes, labels = manifest.label_codes("source", positions)
+            pairs = zip(as_list(found.get("source", [None] * count)), labels[codes], strict=True)
+            found["source"] = [label if value is None else value for value, label in pairs]
+        found |= carried
+        found["sample_id"] = at.ids
+        ordered = {name: found[name] if name in found else [None] * count for name in self.names}
+        return ordered | found if self._everything else ordered
+
+
+def _has_payload(dataset: DatasetInfo, name: str) -> bool:
+    return any(column.name == name and column.payload for column in dataset.columns)

@@ -1,0 +1,98 @@
+"""Hand columns to torch: as rows, or as one batch."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders.columns import BFLOAT16, Array, Column, Columns, as_list, common_dtype
+
+_WIDENED = (np.dtype(np.uint16), np.dtype(np.uint32))
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """A tensor over the same memory, unless its dtype must widen for torch to index with it."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array.astype(np.int64) if array.dtype in _WIDENED else array)
+
+
+def to_values(column: Column, is_tensor: bool = False) -> list[Any]:
+    """One value per row. `is_tensor` makes tensors of scalars, and looks for them in lists."""
+    if isinstance(column, np.ndarray) and is_tensor and column.ndim == 1:
+        return [to_tensor(column[row, ...].copy()) for row in range(len(column))]
+    values = as_list(column)
+    if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype != BFLOAT16:
+        return values
+    kinds = set(map(type, values))
+    if is_tensor and list in kinds:
+        values = [to_values(value, True) if type(value) is list else value for value in values]
+    if np.ndarray in kinds:
+        values = [to_tensor(value) if type(value) is np.ndarray else value for value in values]
+    return values
+
+
+def to_rows(columns: Columns, tensor_names: Container[str]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for name, column in columns.items():
+        values = to_values(column, name in tensor_names)
+        if rows:
+            for row, value in zip(rows, values, strict=True):
+                row[name] = value
+        else:
+            rows = [{name: value} for value in values]
+    return rows
+
+
+def to_batch(columns: Columns, tensor_names: Container[str]) -> dict[str, Any]:
+    """Numbers and same-shaped tensors stacked, the rest as lists."""
+    return {name: _stacked(column, name in tensor_names) for name, column in columns.items()}
+
+
+def _stacked(column: Column, is_tensor: bool) -> Any:
+    if isinstance(column, np.ndarray):
+        return to_tensor(column)
+    if column and type(column[0]) is np.ndarray and set(map(type, column)) == {np.ndarray}:
+        dtype = common_dtype([array[None] for array in column])
+        if dtype is not None:
+            return to_tensor(np.stack(column, dtype=dtype))
+    return to_values(column, is_tensor)
+
+
+def collate(items: Sequence[Any], stored: Column | Columns | None = None) -> Any:
+    """`to_batch` for what a transform returned: dicts, tuples, tensors or anything else.
+
+    `stored` is what the transform was given. Numbers that it left alone keep their dtype.
+    """
+    kinds = set(map(type, items))
+    if all(issubclass(kind, dict) for kind in kinds):
+        names = dict.fromkeys(name for item in items for name in item)
+        known = stored if isinstance(stored, dict) else {}
+        return {
+            name: collate([item.get(name) for item in items], known.get(name)) for name in names
+        }
+    if kinds == {tuple} and len(set(map(len, items))) == 1:
+        return tuple(collate(part) for part in zip(*items, strict=True))
+    if kinds <= {int, float, bool}:
+        return _numbers(list(items), stored)
+    if all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
+        arrays = [np.asarray(item) for item in items]
+        if all(array.dtype.kind in "biufc" for array in arrays):
+            return _stacked([array.copy() for array in arrays], False)
+    if kinds == {torch.Tensor} and len({(item.shape, item.dtype) for item in items}) == 1:
+        return torch.stack(list(items))
+    return list(items)
+
+
+def _numbers(values: list[Any], stored: Any) -> Any:
+    if isinstance(stored, np.ndarray) and stored.ndim == 1 and stored.dtype != BFLOAT16:
+        before = stored.tolist()
+        same_type = type(before[0]) is type(values[0]) and len(before) == len(values)
+        if same_type and all(a == b or a != a for a, b in zip(before, values, strict=True)):
+            return to_tensor(np.array(values, stored.dtype))
+    array = np.array(values)
+    exact = array.dtype.kind in "biu" or (
+        array.dtype.kind == "f" and all(type(v) is float or abs(v) <= 2**53 for v in values)
+    )
+    return to_tensor(array) if exact else values
