@@ -32,7 +32,8 @@ class _Dialect(PGDialect):
     max_identifier_length = 9999
 
     def __init__(self) -> None:
-        super().__init__(paramstyle="named")  # The default style would double each `%`.
+        # The default style would double each `%`.
+        super().__init__(paramstyle="named")  # type: ignore[no-untyped-call]
         self._backslash_escapes = False
         self.identifier_preparer.reserved_words = {
             *self.identifier_preparer.reserved_words,

@@ -77,9 +77,10 @@ def _store(connection: Connection, name: str, table: pa.Table) -> None:
 
 def _attach_manifest(connection: Connection, name: str, manifest: Manifest) -> None:
     table, new_ids = manifest.table(), _translation(connection, manifest)
-    for column in ("sample_id", *manifest.header.refs) if new_ids is not None else ():
-        chunks = [_translated(chunk, new_ids) for chunk in table[column].chunks]
-        table = table.set_column(table.schema.names.index(column), column, pa.chunked_array(chunks))
+    if new_ids is not None:
+        for column in ("sample_id", *manifest.header.refs):
+            ids = pa.chunked_array([_translated(chunk, new_ids) for chunk in table[column].chunks])
+            table = table.set_column(table.schema.names.index(column), column, ids)
     with registered(connection, "@incoming", table):
         connection.execute(f'CREATE TEMP TABLE {quoted(name)} AS FROM "@incoming"')
 

@@ -149,9 +149,9 @@ def _compare(
         was = known.files.get(part) if known else None
         moved = was is not None and (was.root, was.path) != (place.root, place.relative)
         redo = was is None or was.recipe != recipe or (moved and bool(part))
-        parts[part] = PartTask(place, was and was.stamp, redo)
+        parts[part] = PartTask(place, was.stamp if was else None, redo)
         if was is None or redo or moved or not now.looks_like(was.stamp):
             unchanged, size = False, size + now.size
         plan.may_keep |= not part and was is not None and was.stamp.size == now.size
     if not unchanged:
-        plan.tasks.append(ShardTask(shard, parts, known and known.rows, size))
+        plan.tasks.append(ShardTask(shard, parts, known.rows if known else None, size))

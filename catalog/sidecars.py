@@ -19,7 +19,7 @@ def pair(
     """For each shard, given as {name: path}: its sidecar, or why it has none."""
     stems = {shard: formats.split_name(path)[0] for shard, path in shards.items()}
     uses, own = Counter(stems.values()), set(shards.values())
-    by_stem = defaultdict(list)
+    by_stem: dict[str, list[str]] = defaultdict(list)
     for path in files:
         stem = formats.split_name(path)[0]
         while stem not in uses and "__" in stem:

@@ -1,5 +1,6 @@
 """Write a file so that readers see all of it or none."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,8 +38,6 @@ def publish(target: Path, *, durable: bool = True) -> Iterator[Path]:
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
     """Hold an exclusive lock on `path`, which its holder may rename or delete."""
-    import fcntl
-
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:

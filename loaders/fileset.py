@@ -130,7 +130,7 @@ class FileSet:
         self.first_piece: Ints = np.cumsum(self.piece_counts) - self.piece_counts
         self.piece_file: Ints = np.repeat(np.arange(files.num_rows), self.piece_counts)
         self.piece_row: Ints = pieces.flatten().to_numpy()
-        self._piece_keys = self.piece_file << 32 | self.piece_row
+        self._piece_keys: Ints = self.piece_file << 32 | self.piece_row
 
     def of_part(self, part: str) -> Ints:
         """For each shard, the index of its file of this part, or -1."""

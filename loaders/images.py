@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import simplejpeg
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from loaders import limits, storage
 from loaders.columns import Array, Column
@@ -129,7 +129,7 @@ def open_image(data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     except Image.DecompressionBombError:
         raise limits.PIXELS.refusal("its image") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RowError(f"its {len(data):,} bytes are no image in a known format") from None
     except Exception as error:  # Pillow's parsers raise all sorts on damaged bytes.
         raise RowError(f"its image is damaged ({reason(error)})") from error

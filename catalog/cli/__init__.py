@@ -19,9 +19,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ShardcatError as error:
-            failure = click.ClickException(printable(str(error), keep="\n"))
-            failure.exit_code = 2 if isinstance(error, UsageError) else 1
-            raise failure from error
+            click.echo("Error: " + printable(str(error), keep="\n"), err=True)
+            raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise SystemExit(0) from None

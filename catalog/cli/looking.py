@@ -81,21 +81,11 @@ def show(catalog: Catalog, manifest: str | None, as_json: bool) -> None:
 
 
 def _print_catalog(facts: dict[str, Any]) -> None:
-    print_table(
-        ["dataset", "format", "shards", "rows", "tokens", "size", "root"],
-        [
-            [
-                d["name"],
-                ", ".join(d["formats"]),
-                d["shards"],
-                d["rows"],
-                d["tokens"] or "",
-                show_size(d["bytes"]),
-                d["root"],
-            ]
-            for d in facts["datasets"]
-        ],
-    )
+    rows = []
+    for d in facts["datasets"]:
+        counts = d["shards"], d["rows"], "" if d["tokens"] is None else d["tokens"]
+        rows.append([d["name"], ", ".join(d["formats"]), *counts, show_size(d["bytes"]), d["root"]])
+    print_table(["dataset", "format", "shards", "rows", "tokens", "size", "root"], rows)
     for dataset in facts["datasets"]:
         say()
         print_table(

@@ -36,4 +36,7 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(f"{v:,}" if type(v) is int else printable(str(v))) for v in row))
     # A pipe has no width, so nothing is folded there.
-    Console(width=None if sys.stdout.isatty() else 1 << 20).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 1 << 20)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -48,8 +48,9 @@ def _reader(content: pa.Buffer) -> "pa.ipc.RecordBatchFileReader | pa.RecordBatc
 
 def _all(reader: "pa.ipc.RecordBatchFileReader | pa.RecordBatchReader") -> Iterator[pa.RecordBatch]:
     if isinstance(reader, pa.RecordBatchReader):
-        return iter(reader)
-    return map(reader.get_batch, range(reader.num_record_batches))
+        yield from reader
+    else:
+        yield from map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _validate(batch: pa.RecordBatch) -> None:

@@ -7,11 +7,11 @@ import hashlib
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from loaders.columns import Ints
+from loaders.columns import Array, Ints
 
-Keys: TypeAlias = NDArray[np.uint64]
+Keys: TypeAlias = Array
+"""Of uint64."""
 
 _SMALL = 32
 _ROUNDS = 8
@@ -27,7 +27,8 @@ def scramble(values: Keys) -> Keys:
     """SplitMix64's finaliser: each input bit affects every output bit."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    return values ^ (values >> 31)
+    values ^= values >> 31
+    return values
 
 
 def subkeys(key: int | Keys, labels: Ints) -> Keys:
@@ -44,7 +45,7 @@ def permute(indices: Ints, sizes: int | Ints, keys: int | Keys) -> Ints:
     small = size <= _SMALL
     if not small.any():
         return _feistel(indices, size, key)
-    size, key, small = (np.broadcast_to(array, indices.shape) for array in (size, key, small))
+    size, key, small, _ = np.broadcast_arrays(size, key, small, indices)
     result = np.empty_like(indices)
     result[small] = _by_sorting(indices[small], size[small], key[small])
     if not small.all():
@@ -86,4 +87,5 @@ def _encrypt(values: Keys, bits: Keys, keys: Keys) -> Keys:
         noise *= 0x94D049BB133111EB
         # Adding, unlike xor, also gives odd permutations.
         halves[side] = (halves[side] + (noise >> 32)) & masks[side]
-    return halves[1] << widths[0] | halves[0]
+    joined: Keys = halves[1] << widths[0] | halves[0]
+    return joined

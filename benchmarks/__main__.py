@@ -1,0 +1,27 @@
+"""Run the named benchmarks, or all of them, each in a process of its own."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+
+from benchmarks.harness import HOME
+
+NAMES = ("getitems",)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    names = parser.parse_args().names or NAMES
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"no benchmark {', '.join(sorted(unknown))}")
+    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print(f"Corpora are kept in {HOME} ($SHARDCAT_BENCH_DIR).", flush=True)
+    env = os.environ | {"SHARDCAT_CACHE": str(HOME / "cache")}
+    runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=env) for name in names]
+    raise SystemExit(any(run.returncode for run in runs))
+
+
+main()

@@ -1,0 +1,87 @@
+"""Corpora that are written once, timing in turns, and the lines that report it."""
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir()) / "shardcat-bench")
+ROUNDS = 5
+
+
+def prepared(name: str, write: Callable[[Path], object]) -> Path:
+    """The folder HOME/name, filled by `write` unless an earlier run finished it."""
+    folder, done = HOME / name, HOME / f"{name}.done"
+    if not done.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        HOME.mkdir(parents=True, exist_ok=True)
+        write(folder)
+        done.touch()
+    return folder
+
+
+def scratch(name: str) -> Path:
+    """An empty folder."""
+    folder = HOME / "scratch" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def require(holds: bool, claim: str) -> None:
+    """A benchmark of wrong rows means nothing."""
+    if not holds:
+        raise SystemExit(f"Check failed: {claim}")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Units a second, in each round."""
+
+    rounds: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+
+def race(
+    sides: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, warm: bool = True
+) -> dict[str, Rates]:
+    """Time the sides in turns. Each returns how many units it did.
+
+    With `warm`, each runs untimed just before it is timed, so that all find their pages in memory.
+    """
+    rates = {name: Rates([]) for name in sides}
+    for _ in range(rounds):
+        for name, run in sides.items():
+            if warm:
+                run()
+            start = time.perf_counter()
+            units = run()
+            rates[name].rounds.append(units / (time.perf_counter() - start))
+    return rates
+
+
+def compare(
+    work: str, rates: Mapping[str, Rates], peer: str, target: float | None, ours: str = "shardcat"
+) -> None:
+    """Print the median of the rounds' ratios, their spread, and both median rates."""
+    ratios = [a / b for a, b in zip(rates[ours].rounds, rates[peer].rounds, strict=True)]
+    ratio = statistics.median(ratios)
+    verdict = (
+        "" if target is None else f"; target {target:g}x {'met' if ratio >= target else 'MISSED'}"
+    )
+    print(
+        f"{work}: {ratio:.2f}x {peer} ({min(ratios):.2f} to {max(ratios):.2f}); "
+        f"{_rate(rates[ours].median)} against {_rate(rates[peer].median)}{verdict}",
+        flush=True,
+    )
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}/s" if rate >= 20 else f"{1 / rate:.2f} s"

@@ -1,0 +1,1 @@
+"""`catalog demo`: a made-up corpus, and a training script to run on it."""
