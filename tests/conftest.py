@@ -1,6 +1,7 @@
 """Every test runs in its own folder, with its own cache and none of the user's settings."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,25 @@ def cat(tmp_path):
     """A catalog that is yet to be built, where commands look for it without --db."""
     with Catalog(tmp_path / "catalog.duckdb") as catalog:
         yield catalog
+
+
+@pytest.fixture
+def numbers(cat, built_numbers):
+    """`cat` as `build_numbers` leaves it. It is a copy, which is much quicker than a build."""
+    shutil.copytree(built_numbers, cat.path.parent, dirs_exist_ok=True)
+    return cat.path.parent / "data"
+
+
+@pytest.fixture(scope="session")
+def built_numbers(tmp_path_factory):
+    from support import build_numbers
+
+    folder = tmp_path_factory.mktemp("numbers")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDCAT_CACHE", str(folder / "cache"))
+        build_numbers(Catalog(folder / "built" / "catalog.duckdb"))
+    # Moved, so that no copy can fall back on the shards that the catalog was built from.
+    return (folder / "built").rename(folder / "moved")
 
 
 @pytest.fixture
