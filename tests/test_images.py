@@ -1,0 +1,79 @@
+"""Images come upright and RGB, as PIL images or tensors, or as their bytes."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from support import dataset_of, image_bytes, pixels, read_all, write_parquet, write_tar
+
+from loaders import Loader, ShardcatError
+
+
+def build_images(cat, *images):
+    write_parquet("data/s.parquet", {"image": [{"bytes": data, "path": None} for data in images]})
+    cat.build("data")
+
+
+def as_arrays(cat, images, **options):
+    rows = read_all(dataset_of(cat, images=images, **options))
+    if images == "tensor":
+        return [row["image"].permute(1, 2, 0).numpy() for row in rows]
+    return [np.asarray(row["image"]) for row in rows]
+
+
+@pytest.mark.parametrize("stored", ["struct", "binary", "tar"])
+def test_image_comes_as_pil_tensor_or_bytes(cat, stored):
+    content = image_bytes(pixels())
+    if stored == "tar":
+        write_tar("data/s.tar", {"0.png": content})
+    else:
+        value = content if stored == "binary" else {"bytes": content, "path": "0.png"}
+        write_parquet("data/s.parquet", {"png": [value]})
+    cat.build("data")
+
+    image = dataset_of(cat)[0]["png"]
+    tensor = dataset_of(cat, images="tensor")[0]["png"]
+
+    assert isinstance(image, Image.Image)
+    np.testing.assert_array_equal(image, pixels())
+    torch.testing.assert_close(tensor, torch.from_numpy(pixels()).permute(2, 0, 1))
+    assert tensor.permute(1, 2, 0).is_contiguous()
+    assert dataset_of(cat, images="bytes")[0]["png"] == content
+
+
+def test_any_mode_and_orientation_decodes_as_pillow_shows_it(cat):
+    picture = Image.fromarray(pixels()).resize((32, 24), Image.Resampling.BILINEAR)
+    contents = [image_bytes(picture.convert(mode)) for mode in ("L", "P", "RGBA")]
+    contents += [image_bytes(picture.convert(mode), "JPEG") for mode in ("L", "CMYK")]
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        contents.append(image_bytes(picture, "JPEG", exif=exif, subsampling=0))
+    build_images(cat, *contents)
+
+    for images in ("pil", "tensor"):
+        for found, content in zip(as_arrays(cat, images), contents, strict=True):
+            expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
+            np.testing.assert_allclose(found.astype(int), np.asarray(expected, int), atol=3)
+
+
+def test_image_size_covers_and_crops_the_centre_so_that_batches_stack(cat):
+    wide = np.zeros((20, 100, 3), np.uint8)
+    wide[:, 25:75] = 200
+    build_images(cat, image_bytes(wide), image_bytes(np.full((3, 3, 3), 200, np.uint8)))
+
+    [batch] = Loader(dataset_of(cat, images="tensor", image_size=(8, 10)), 2)
+
+    torch.testing.assert_close(batch["image"], torch.full((2, 3, 8, 10), 200, dtype=torch.uint8))
+    assert [array.shape for array in as_arrays(cat, "pil", image_size=5)] == [(5, 5, 3)] * 2
+
+
+def test_broken_image_is_named_and_its_neighbour_still_reads(cat):
+    build_images(cat, image_bytes(pixels()), image_bytes(pixels())[:60])
+    dataset = dataset_of(cat)
+
+    with pytest.raises(ShardcatError, match=r"s\.parquet row 1 "):
+        read_all(dataset)
+    np.testing.assert_array_equal(dataset[0]["image"], pixels())
