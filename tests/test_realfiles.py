@@ -76,6 +76,7 @@ def test_parquet_testing_ordinary_files(cat, realfiles, subtests):
                 assert comparable(plain(loaded(cat))) == comparable(plain(expected))
 
 
+@pytest.mark.filterwarnings("ignore:no explicit representation of timezones")
 @pytest.mark.parametrize("name", FAR_TIMES)
 def test_parquet_times_beyond_pythons_range_come_as_numpy_times(cat, realfiles, name):
     path = realfiles / "parquet-testing/data" / name
