@@ -67,7 +67,13 @@ def last_statement(connection: Connection, sql: str) -> str:
     for statement in statements[:-1]:
         connection.execute(statement.query)
         connection.complete()
-    return statements[-1].query
+    text = statements[-1].query.encode()
+    # It may be put inside another query, so it must not end in a semicolon or a comment.
+    for start, kind in reversed(duckdb.tokenize(text.decode())):
+        if kind != duckdb.token_type.comment and text[start : start + 1] != b";":
+            break
+        text = text[:start]
+    return text.decode() + "\n"
 
 
 def run(connection: Connection, sql: str) -> Any:

@@ -28,7 +28,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_bytes(kind: pa.DataType) -> bool:
     varying = (pa.binary(), pa.large_binary(), pa.binary_view())
-    return kind in varying or isinstance(kind, pa.FixedSizeBinaryType)
+    return kind in varying or bool(pa.types.is_fixed_size_binary(kind))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -74,7 +74,8 @@ def as_list(column: Column) -> list[Any]:
     if isinstance(column, list):
         return column
     if column.ndim == 1 and column.dtype != BFLOAT16:
-        return list(column.tolist())
+        values: list[Any] = column.tolist()
+        return values
     return [column[row, ...].copy("K") for row in range(len(column))]
 
 

@@ -57,13 +57,17 @@ class ManifestDataset(Dataset[Any]):
             return []
         if positions.dtype.kind not in "iu" or positions.ndim != 1:
             raise TypeError(f"Indices must be integers, not {positions.dtype} {positions.shape}.")
-        low, high = int(positions.min()), int(positions.max())
-        if low < -self._length or high >= self._length:
-            worst = high if high >= self._length else low
-            raise IndexError(f"{self._path} has {self._length:,} rows, and no row {worst:,}.")
         positions = positions.astype(np.int64, copy=False)
+        # Seen as unsigned, a negative index is too large as well.
+        if positions.view(np.uint64).max() >= self._length:
+            outside = positions[(positions < -self._length) | (positions >= self._length)]
+            if len(outside):
+                raise IndexError(
+                    f"{self._path} has {self._length:,} rows, and no row {outside[0]:,}."
+                )
+            positions = positions % self._length
         rows = self._rows
-        columns = rows.read(positions % self._length if low < 0 else positions)
+        columns = rows.read(positions)
         items = tensors.to_rows(columns, rows.tensor_names)
         return items if self.transform is None else list(map(self.transform, items))
 

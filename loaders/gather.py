@@ -26,6 +26,8 @@ from loaders.columns import (
 from loaders.errors import RowError
 
 _BYTE = np.dtype(np.uint8)
+_OFFSETS = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
+_LISTS = {pa.list_(pa.null()).id: 4, pa.large_list(pa.null()).id: 8}
 _STRINGS = {pa.string(): 4, pa.large_string(): 8}
 _BINARIES = {pa.binary(): 4, pa.large_binary(): 8}
 
@@ -34,7 +36,7 @@ _BINARIES = {pa.binary(): 4, pa.large_binary(): 8}
 class _Shape:
     """How a column lies in memory. Record batches of one shape are read together."""
 
-    how: Literal["absent", "plain", "scalar", "fixed", "text", "bytes", "list"]
+    how: Literal["absent", "plain", "scalar", "number", "fixed", "text", "bytes", "list"]
     dtype: np.dtype[Any] = _BYTE
     dims: tuple[int, ...] = ()
     offset_width: int = 0
@@ -47,6 +49,8 @@ class Gather:
         self.rows = 0
         self._count = 0
         self._starts = np.zeros(16, np.int64)
+        self._step = 0
+        """The size of every batch but the last, if they have one size. Division then finds a row."""
         self._columns: dict[str, _Chunks] = {}
         self.extend(batches)
 
@@ -60,6 +64,10 @@ class Gather:
                 continue
             self._starts = _with_room(self._starts, self._count)
             self._starts[self._count] = self.rows
+            if not self._count:
+                self._step = batch.num_rows
+            elif self.rows != self._count * self._step or batch.num_rows > self._step:
+                self._step = 0
             for field, array in zip(batch.schema, batch.columns, strict=True):
                 if field.name not in self._columns:
                     self._columns[field.name] = _Chunks()
@@ -69,8 +77,11 @@ class Gather:
 
     def take(self, rows: Ints, names: Iterable[str]) -> dict[str, Column]:
         """Copies of these rows, which must exist. A batch that lacks a column gives None."""
-        chunks = self._starts[: self._count].searchsorted(rows, "right") - 1
-        within = rows - self._starts[chunks]
+        if self._step:
+            chunks = rows // self._step
+        else:
+            chunks = self._starts[1 : self._count].searchsorted(rows, "right")
+        within = rows - self._starts.take(chunks)
         return {
             name: self._columns[name].take(chunks, within, self._count)
             if name in self._columns
@@ -80,13 +91,13 @@ class Gather:
 
 
 class _Chunks:
-    """One column's arrays, with a row of (shape, values, offsets, extent) for each."""
+    """One column's arrays, with the shape and the three numbers of `_describe` for each."""
 
     def __init__(self) -> None:
         self._arrays: dict[int, pa.Array] = {}
         self._shapes = [_Shape("absent")]
         self._codes: dict[_Shape, int] = {}
-        self._table = np.zeros((16, 4), np.int64)
+        self._table = np.zeros((4, 16), np.int64)
 
     def add(self, chunk: int, field: pa.Field, array: pa.Array) -> None:
         shape, *addresses = _describe(field, array)
@@ -94,7 +105,7 @@ class _Chunks:
             self._codes[shape] = len(self._shapes)
             self._shapes.append(shape)
         self._table = _with_room(self._table, chunk)
-        self._table[chunk] = self._codes[shape], *addresses
+        self._table[:, chunk] = self._codes[shape], *addresses
         self._arrays[chunk] = array
 
     def take(self, chunks: Ints, rows: Ints, count: int) -> Column:
@@ -103,7 +114,7 @@ class _Chunks:
         self._table = _with_room(self._table, count)
         parts = [
             (places, self._take_alike(self._shapes[code], chunks[places], rows[places]))
-            for code, places in groups(self._table[chunks, 0])
+            for code, places in groups(self._table[0].take(chunks))
         ]
         return merge(len(rows), parts)
 
@@ -116,48 +127,51 @@ class _Chunks:
             if shape.how == "scalar" and None not in values:
                 return np.array(values, shape.dtype)
             return values
-        _, data, offsets, extent = self._table.take(chunks, axis=0).T
+        data = self._table[1].take(chunks)
+        if shape.how == "number":
+            return memory.items(shape.dtype).take(data + rows)
+        extent = self._table[3].take(chunks)
         if shape.how == "fixed":
             return memory.values_at(data + rows * extent, shape.dtype, shape.dims)
-        width = shape.offset_width
-        bounds = memory.values_at(offsets + rows * width, np.dtype(f"i{width}"), (2,))
-        first, last = bounds.astype(np.int64).T
-        if ((first | (last - first) | (extent - last)) < 0).any():
+        offsets, at = memory.items(_OFFSETS[shape.offset_width]), self._table[2].take(chunks) + rows
+        first, last = offsets.take(at), offsets.take(at + 1)
+        if np.bitwise_or.reduce(first | last | (last - first) | (extent - last)) < 0:
             raise RowError("its Arrow offsets point outside the file")
         if shape.how != "list":
             return memory.strings_between(data + first, data + last, shape.how == "text")
-        size, lengths = shape.dtype.itemsize, last - first
+        size, lengths = np.int64(shape.dtype.itemsize), last - first
         if len(rows) and (lengths == lengths[0]).all():
             return memory.values_at(data + first * size, shape.dtype, (int(lengths[0]),))
         return memory.arrays_between(data + first * size, data + last * size, shape.dtype)
 
 
 def _with_room(array: Array, index: int) -> Array:
-    if index < len(array):
+    if index < array.shape[-1]:
         return array
-    grown = np.zeros((2 * index, *array.shape[1:]), array.dtype)
-    grown[: len(array)] = array
+    grown = np.zeros((*array.shape[:-1], 2 * index), array.dtype)
+    grown[..., : array.shape[-1]] = array
     return grown
 
 
 def _describe(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int]:
-    """The shape, the addresses of values and offsets, and the bytes per row or count of values."""
+    """The shape; where values and offsets start; and the bytes per row, or the count of values.
+
+    Numbers and offsets are counted in items of their own width, and the rest in bytes.
+    """
     kind = array.type
-    if not array.null_count:
-        if fixed := _describe_fixed(field, array):
-            return fixed
-        if width := _STRINGS.get(kind) or _BINARIES.get(kind):
-            _, offsets, data = array.buffers()
+    if not array.null_count and (fixed := _describe_fixed(field, array)):
+        return fixed
+    width = _STRINGS.get(kind) or _BINARIES.get(kind) or _LISTS.get(kind.id)
+    if width and not array.null_count and not memory.address_of(array.buffers()[1]) % width:
+        offsets = memory.address_of(array.buffers()[1]) // width + array.offset
+        if kind.id not in _LISTS:
+            data = array.buffers()[2]
             shape = _Shape("text" if kind in _STRINGS else "bytes", offset_width=width)
-            start = memory.address_of(offsets) + array.offset * width
-            return shape, memory.address_of(data), start, data.size if data else 0
-        varying = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-        if varying and is_number(kind.value_type) and not array.values.null_count:
-            items, width = array.values, 4 if pa.types.is_list(kind) else 8
+            return shape, memory.address_of(data), offsets, data.size if data else 0
+        if is_number(kind.value_type) and not (items := array.values).null_count:
             shape = _Shape("list", numpy_dtype(items.type), offset_width=width)
-            data = memory.address_of(items.buffers()[1]) + items.offset * shape.dtype.itemsize
-            start = memory.address_of(array.buffers()[1]) + array.offset * width
-            return shape, data, start, len(items)
+            start = memory.address_of(items.buffers()[1]) + items.offset * shape.dtype.itemsize
+            return shape, start, offsets, len(items)
     scalar = kind.value_type if pa.types.is_dictionary(kind) else kind
     if is_number(scalar) or pa.types.is_boolean(scalar):
         return _Shape("scalar", numpy_dtype(scalar)), 0, 0, 0
@@ -167,7 +181,9 @@ def _describe(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int]:
 def _describe_fixed(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int] | None:
     dims: list[int] = []
     declared = None
-    if isinstance(array.type, pa.FixedShapeTensorType) and not array.type.permutation:
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        if (order := array.type.permutation) and order != sorted(order):
+            return None
         declared, array = array.type.shape, array.storage
     while pa.types.is_fixed_size_list(array.type) and not array.null_count:
         dims.append(array.type.list_size)
@@ -177,6 +193,8 @@ def _describe_fixed(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int,
         return None
     dtype = numpy_dtype(array.type) if dtype is None else dtype
     start = memory.address_of(array.buffers()[1]) + array.offset * dtype.itemsize
+    if not dims and not start % dtype.itemsize:
+        return _Shape("number", dtype), start // dtype.itemsize, 0, 0
     stride = int(np.prod(dims)) * dtype.itemsize
     return _Shape("fixed", dtype, tuple(declared or dims)), start, 0, stride
 
@@ -189,9 +207,18 @@ def plain_value(scalar: pa.Scalar) -> Any:
             return scalar.to_numpy().copy()
         if is_list(kind) and is_number(kind.value_type) and not scalar.values.null_count:
             return scalar.values.to_numpy().copy()
+    return _as_python(scalar)
+
+
+def _as_python(scalar: pa.Scalar) -> Any:
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):
+        kind = scalar.type
+        if pa.types.is_struct(kind):
+            return {name: _as_python(scalar[at]) for at, name in enumerate(kind.names)}
+        if is_list(kind):
+            return [_as_python(item) for item in scalar.values]
         # Python's time types lack nanoseconds and distant years. numpy's have both.
         if pa.types.is_timestamp(kind):
             return np.datetime64(scalar.value, kind.unit)

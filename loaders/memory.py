@@ -16,6 +16,7 @@ from loaders.columns import Array, Ints
 _BASE = 4096  # A buffer may not start at address 0.
 _SIZE = 1 << 56
 _MEMORY = pa.foreign_buffer(_BASE, _SIZE)
+_BYTES = np.frombuffer(_MEMORY, np.uint8)
 
 
 def address_of(buffer: pa.Buffer | None) -> int:
@@ -25,8 +26,13 @@ def address_of(buffer: pa.Buffer | None) -> int:
 
 @lru_cache(maxsize=4096)
 def _at_every_byte(size: int) -> Array:
-    dtype = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
-    return np.ndarray((min(_SIZE - size, (1 << 62) // size),), dtype, _MEMORY, strides=(1,))
+    return np.ndarray((min(_SIZE - size, (1 << 62) // size),), f"V{size}", _MEMORY, strides=(1,))
+
+
+@lru_cache
+def items(dtype: np.dtype[Any]) -> Array:
+    """All memory as aligned items. `take` on it is the fastest way to fetch scattered numbers."""
+    return np.frombuffer(_MEMORY, dtype, _SIZE // dtype.itemsize)
 
 
 def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Array:
@@ -39,15 +45,14 @@ def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()
     # numpy bounds an array's nominal size, which for rows this wide would not span all addresses.
     rows = np.empty((len(addresses), size), np.uint8)
     for row, start in zip(rows, addresses.tolist(), strict=True):
-        row[:] = _at_every_byte(1)[start : start + size]
+        row[:] = _BYTES[start : start + size]
     return rows.view(dtype).reshape(len(addresses), *shape)
 
 
 def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> list[Array]:
     """A copy of each range, as an array of its own."""
-    memory = _at_every_byte(1)
     spans = zip(starts.tolist(), ends.tolist(), strict=True)
-    return [memory[start:end].copy().view(dtype) for start, end in spans]
+    return [_BYTES[start:end].copy().view(dtype) for start, end in spans]
 
 
 def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
@@ -57,6 +62,8 @@ def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
     are null so that they are never read. The array serves `to_pylist` and nothing else.
     """
     count = len(starts)
+    # One pass of independent loads lets the processor wait for all the cache misses together.
+    _BYTES.take(starts[ends > starts])
     offsets = np.empty(2 * count + 1, np.int64)
     offsets[0:-1:2], offsets[1::2], offsets[-1] = starts, ends, _SIZE
     buffers = [pa.py_buffer(b"\x55" * (count // 4 + 1)), pa.py_buffer(offsets), _MEMORY]

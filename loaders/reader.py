@@ -51,7 +51,8 @@ class Reader:
         """`dataset_codes` gives each shard's place in `datasets`, or -1 if it is never read."""
         self._context, self._decoder = context, decoder
         self._routes: list[_Route] = []
-        self._parts: list[tuple[Ints, Ints]] = []
+        self._parts: list[tuple[Ints, Ints | int]] = []
+        """For each part: each shard's file, and its route or the one that all shards share."""
         wanted = [_wanted(dataset, names) for dataset in datasets]
         table = context.files.table
         kinds = table["format"].combine_chunks().dictionary_encode()
@@ -69,7 +70,8 @@ class Reader:
                     everything = names is None and dataset.unscanned and not part
                     routes[shards] = len(self._routes)
                     self._add_route(dataset, part, columns, name, bool(key & 1), everything)
-            self._parts.append((files, routes))
+            used = np.unique(routes[dataset_codes >= 0])
+            self._parts.append((files, int(used[0]) if len(used) == 1 else routes))
 
     def _add_route(
         self,
@@ -97,7 +99,10 @@ class Reader:
         """The wanted columns that any of these rows has. A bad row raises RowError, by name."""
         found: dict[str, list[tuple[Places, Column]]] = defaultdict(list)
         for files, routes in self._parts:
-            for code, places in groups(routes[at.shards]):
+            chosen = (
+                [(routes, slice(None))] if isinstance(routes, int) else groups(routes[at.shards])
+            )
+            for code, places in chosen:
                 if code >= 0:
                     some = at[places]
                     columns = self._read_named(self._routes[code], files[some.shards], some)

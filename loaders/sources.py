@@ -85,12 +85,9 @@ class TableSource:
         with self._lock:
             if not self._cached:
                 self._watch.check(files)
-            shifts = self._shift[pieces]
-            if shifts.min() == _CLOSED and self._open(pieces):
-                shifts = self._shift[pieces]
-            if shifts.min() != _CLOSED:
+            if self._shift.take(pieces).min() != _CLOSED or self._open(pieces):
                 names = self._gather.names if self._fields is None else self._fields
-                return self._gather.take(rows + shifts, names)
+                return self._gather.take(rows + self._shift.take(pieces), names)
         halves = np.array_split(np.argsort(pieces), 2)
         parts = [(half, self.read(files[half], rows[half])) for half in halves]
         names = list(dict.fromkeys(name for _, part in parts for name in part))

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from loaders import limits
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File, chunk_of, narrowed
+from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
 
 SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
 
@@ -18,7 +18,7 @@ def scan(file: File) -> Iterator[Chunk]:
     layout, size = file.layout, 0
     layout.cached = compression.is_compressed(file.path)
     reader = _reader(content)
-    yield chunk_of(pa.RecordBatch.from_pylist([], reader.schema))
+    yield empty_chunk(reader.schema)
     for batch in _all(reader):
         _validate(batch)
         size += batch.get_total_buffer_size()

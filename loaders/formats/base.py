@@ -113,3 +113,8 @@ def narrowed(batch: pa.RecordBatch, fields: Fields) -> pa.RecordBatch:
 def chunk_of(batch: pa.RecordBatch) -> Chunk:
     batch = narrowed(batch, None)
     return Chunk(batch.num_rows, dict(zip(batch.schema.names, batch.columns, strict=True)))
+
+
+def empty_chunk(schema: pa.Schema) -> Chunk:
+    """Declares the columns, even of a file with no rows."""
+    return chunk_of(pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in schema], schema=schema))

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from loaders import limits
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File, chunk_of, narrowed
+from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
 
 SUFFIXES: tuple[str, ...] = (".parquet", ".pq", ".parq")
 
@@ -19,7 +19,8 @@ def scan(file: File) -> Iterator[Chunk]:
     layout.cached = True
     first_groups, rows, piece_bytes = [0], 0, 0
     with _open(file) as parquet:
-        yield chunk_of(pa.RecordBatch.from_pylist([], parquet.schema_arrow))
+        yield empty_chunk(parquet.schema_arrow)
+        _note_wrapped_times(file, parquet)
         for group in range(parquet.num_row_groups):
             if piece_bytes >= _PIECE_BYTES and parquet.metadata.row_group(group).num_rows:
                 first_groups.append(group)
@@ -47,11 +48,24 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
                 yield narrowed(batch, fields)
 
 
-def _open(file: File) -> "pa.parquet.ParquetFile":
+def _note_wrapped_times(file: File, parquet: "pa.parquet.ParquetFile") -> None:
+    """pyarrow reads Spark's INT96 times as nanoseconds, which wrap around outside 1677 to 2262."""
+    for column in parquet.schema:
+        if column.physical_type == "INT96" and column.path in parquet.schema_arrow.names:
+            with _open(file, "ms") as coarse:
+                times = coarse.read([column.path]).column(0).drop_null().cast(pa.int64())
+            if (abs(times.to_numpy()) > 2**63 // 10**6).any():
+                file.warnings.append(
+                    f"{file.path} has times outside the years 1677 to 2262 in {column.path!r}, "
+                    "and they read wrongly. Rewrite them as INT64 timestamps."
+                )
+
+
+def _open(file: File, int96_unit: str | None = None) -> "pa.parquet.ParquetFile":
     import pyarrow.parquet as pq
 
     source = pa.BufferReader(compression.map_content(file.path))
-    return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+    return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit)
 
 
 def _read_group(
