@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-import xxhash
 from filelock import FileLock
 
 from loaders import storage
@@ -17,10 +16,6 @@ from loaders.errors import ShardcatError, reason
 from loaders.units import size_setting
 
 _ABANDONED_AFTER_SECONDS = 3600
-
-
-def key_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
 class Cache:
@@ -71,6 +66,9 @@ class Cache:
                 mapped = storage.map_file(str(scratch))
         self._account(mapped.size)
         return list(pa.ipc.open_stream(mapped)), mapped.size, False
+
+    def has(self, key: str) -> bool:
+        return (self.folder / "entries" / f"{key}.arrows").exists()
 
     def once(self, key: str, check: Callable[[], bool]) -> bool:
         """Whether `check` passes, remembering a pass for the machine where that is possible."""

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from loaders import formats, storage
-from loaders.cache import Cache, key_of
+from loaders.cache import Cache
 from loaders.columns import Ints
 from loaders.errors import ShardcatError, reason
 from loaders.formats.base import Fields, File, Layout, Options, RecordFormat
@@ -30,8 +31,11 @@ class Entry:
     root: str
     stamp: Stamp
     rows: int
+    cached: bool
+    counted_by: str = ""
+    """For a shard that was never opened: the sidecar that its row count is from."""
 
-    def check(self, cache: Cache) -> Stamp:
+    def check(self, cache: Cache, trust_time: bool = True) -> Stamp:
         """Refuse a file that is not the one indexed. Returns its present size and time."""
         path, then = self.file.path, self.stamp
         try:
@@ -41,46 +45,86 @@ class Entry:
                 f"{path} is missing. If the data has moved, pass "
                 f"roots={{{self.root!r}: '/its/new/folder'}}; otherwise restore the file."
             ) from None
+        if self.format == "images":
+            return self._check_folder(trust_time)
+
+        def same_hash() -> bool:
+            return storage.stamp(path).hash == then.hash
+
         if now.size != then.size:
-            raise ShardcatError(
-                f"{path} has changed since it was indexed: it had {then.size:,} bytes and has "
-                f"{now.size:,}. {_REBUILD}"
-            )
-        if now.mtime_ns != then.mtime_ns and not (
-            then.hash
-            and cache.once(key_of(path, now, then), lambda: storage.stamp(path).hash == then.hash)
+            raise self._changed(f"it had {then.size:,} bytes and has {now.size:,}")
+        if not then.hash:
+            if not now.looks_like(then):
+                raise self._changed("it has a new modification time")
+        elif not trust_time:
+            if not same_hash():
+                raise self._changed("its content differs")
+        elif not now.looks_like(then) and not cache.once(
+            storage.digest(path, now, then), same_hash
         ):
-            what = "its content differs" if then.hash else "it has a new modification time"
-            raise ShardcatError(f"{path} has changed since it was indexed: {what}. {_REBUILD}")
+            raise self._changed("its content differs")
         return now
+
+    def _check_folder(self, trust_time: bool) -> Stamp:
+        """Each image is checked as it is read, so only a full check needs to look at them now."""
+        if not trust_time:
+            module = formats.get(self.format)
+            assert isinstance(module, RecordFormat)
+            for batch in module.batches(self.file, 0, None):
+                for record in batch[0].to_pylist():
+                    module.parse(record, None, self.file)
+        return self.stamp
+
+    def where(self, row: int) -> str:
+        """A row, as messages name it."""
+        if self.format == "images":
+            return os.path.join(self.file.path, list(self.file.layout.extra["images"])[row])
+        return f"{self.file.path} row {row:,}"
+
+    def _changed(self, how: str) -> ShardcatError:
+        return ShardcatError(
+            f"{self.file.path} has changed since it was indexed: {how}. {_REBUILD}"
+        )
+
+    def piece_batches(self, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+        """A piece as its format gives it, with the row count checked."""
+        first, end = [*self.file.layout.pieces, self.rows][piece : piece + 2]
+        rows = 0
+        with reading(self.file.path, self.format):
+            for batch in formats.get(self.format).batches(self.file, piece, fields):
+                rows += batch.num_rows
+                if rows <= end - first:
+                    yield batch
+        if rows != end - first:
+            by = "the index says" if self.stamp.hash else f"its sidecar {self.counted_by} has"
+            raise ShardcatError(
+                f"{self.file.path} has {rows:,} rows but {by} {end - first:,}. {_REBUILD}"
+            )
 
     def open_piece(
         self, piece: int, fields: Fields, cache: Cache
     ) -> tuple[list[pa.RecordBatch], int, bool]:
         """A piece's mapped batches, the cache bytes they pin, and whether it was ready to map."""
-        now, file, module = self.check(cache), self.file, formats.get(self.format)
-        bounds = [*file.layout.pieces, self.rows]
-
-        def counted() -> Iterator[pa.RecordBatch]:
-            rows, wanted = 0, bounds[piece + 1] - bounds[piece]
-            with reading(file.path, self.format):
-                for batch in module.batches(file, piece, fields):
-                    rows += batch.num_rows
-                    yield batch
-            if rows != wanted:
-                by = "the index says" if self.stamp.hash else "its sidecars have"
-                raise ShardcatError(
-                    f"{file.path} has {rows:,} rows but {by} {wanted:,}. {_REBUILD}"
-                )
-
-        if not file.layout.cached:
-            return list(counted()), 0, True
-        subset = None if fields is None or isinstance(module, RecordFormat) else sorted(fields)
-        key = key_of(
-            _CACHE_VERSION, file.path, now, self.stamp.hash, self.format, file.options, bounds,
-            piece, subset, file.layout.extra,
-        )  # fmt: skip
-        return cache.batches(key, counted)
+        with reading(self.file.path, self.format):
+            now, file = self.check(cache), self.file
+        if not self.cached:
+            return list(self.piece_batches(piece, fields)), 0, True
+        about = (
+            _CACHE_VERSION,
+            file.path,
+            now,
+            self.stamp.hash,
+            self.format,
+            file.options,
+            self.rows,
+        )
+        key = storage.digest(*about, file.layout.pieces, piece)
+        # A copy of all columns serves for any of them.
+        if fields is not None and not cache.has(key):
+            return cache.batches(
+                storage.digest(key, sorted(fields)), partial(self.piece_batches, piece, fields)
+            )
+        return cache.batches(key, partial(self.piece_batches, piece, None))
 
 
 _CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else.
@@ -155,7 +199,10 @@ class FileSet:
             path = os.path.normpath(os.path.join(self._roots[row["root"]], row["path"]))
             stamp = Stamp(row["size"], row["mtime_ns"], row["hash"])
             file = File(path, options, layout)
+            # Files are listed shard by shard, so a shard's first sidecar comes right after it.
+            counted_by = "" if stamp.hash else self.entry(index + 1).file.path
+            rows = int(self.rows[index])
             self._entries[index] = Entry(
-                file, row["format"], row["root"], stamp, int(self.rows[index])
+                file, row["format"], row["root"], stamp, rows, layout.cached, counted_by
             )
         return self._entries[index]

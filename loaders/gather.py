@@ -50,7 +50,7 @@ class Gather:
         self._count = 0
         self._starts = np.zeros(16, np.int64)
         self._step = 0
-        """The size of every batch but the last, if they have one size. Division then finds a row."""
+        """The size of every batch but the last, if they agree. Division then finds a row."""
         self._columns: dict[str, _Chunks] = {}
         self.extend(batches)
 
@@ -129,7 +129,8 @@ class _Chunks:
             return values
         data = self._table[1].take(chunks)
         if shape.how == "number":
-            return memory.items(shape.dtype).take(data + rows)
+            numbers: Array = memory.items(shape.dtype).take(data + rows)
+            return numbers
         extent = self._table[3].take(chunks)
         if shape.how == "fixed":
             return memory.values_at(data + rows * extent, shape.dtype, shape.dims)

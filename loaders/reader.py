@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,6 +53,7 @@ class Reader:
         self._routes: list[_Route] = []
         self._parts: list[tuple[Ints, Ints | int]] = []
         """For each part: each shard's file, and its route or the one that all shards share."""
+        self._routes_by_shard: list[Ints] = []
         wanted = [_wanted(dataset, names) for dataset in datasets]
         table = context.files.table
         kinds = table["format"].combine_chunks().dictionary_encode()
@@ -70,6 +71,7 @@ class Reader:
                     everything = names is None and dataset.unscanned and not part
                     routes[shards] = len(self._routes)
                     self._add_route(dataset, part, columns, name, bool(key & 1), everything)
+            self._routes_by_shard.append(routes)
             used = np.unique(routes[dataset_codes >= 0])
             self._parts.append((files, int(used[0]) if len(used) == 1 else routes))
 
@@ -89,11 +91,27 @@ class Reader:
         if parser and not cached:
             source = SpanSource(self._context)
         else:
-            source = TableSource(self._context, ["record"] if parser else fields, cached)
+            every = not dataset.unscanned and len(columns) == sum(
+                c.part == part for c in dataset.columns
+            )
+            whole = bool(parser) or every
+            source = TableSource(self._context, ["record"] if parser else fields, whole, cached)
         taken = {column.name for column in dataset.columns}
         wanted = None if fields is None else frozenset(fields)
         unscanned = dataset.unscanned and not part
         self._routes.append(_Route(columns, source, parser, unscanned, taken, wanted))
+
+    def cached_files(self) -> Iterator[tuple[Ints, float]]:
+        """For each route through the cache: each shard's file or -1, and the share of it read."""
+        cached = self._context.files.table["cached"].to_numpy()
+        for (files, _), routes in zip(self._parts, self._routes_by_shard, strict=True):
+            for code in np.unique(routes[(routes >= 0) & cached[files]]).tolist():
+                route = self._routes[code]
+                whole = route.parser or route.unscanned
+                yield (
+                    np.where(routes == code, files, -1),
+                    1.0 if whole else sum(c.share for c in route.columns),
+                )
 
     def read(self, at: Locations) -> Columns:
         """The wanted columns that any of these rows has. A bad row raises RowError, by name."""
@@ -115,9 +133,9 @@ class Reader:
             return self._read(route, files, at)
         except (RowError, ValueError, OverflowError) as error:
             if len(at) == 1:
-                path = self._context.files.entry(int(files[0])).file.path
+                where = self._context.files.entry(int(files[0])).where(int(at.rows[0]))
                 raise RowError(
-                    f"{path} row {at.rows[0]:,} (sample_id {at.ids[0]}) cannot be read: "
+                    f"{where} (sample_id {at.ids[0]}) cannot be read: "
                     f"{reason(error)}. Repair it, or leave it out of the manifest."
                 ) from error
             failure = error

@@ -67,6 +67,29 @@ class Rows:
             if name not in known:
                 raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
 
+    def cache_bytes(self) -> int:
+        """About how much cache one pass over the manifest fills."""
+        fileset, selected = self.context.files, self.manifest.shards["selected"].to_numpy()
+        total = 0.0
+        for files, share in self._reader.cached_files():
+            used = files[files >= 0]
+            touched = np.minimum(1, selected[files >= 0] / fileset.piece_counts[used])
+            total += share * float(fileset.table["cache_bytes"].to_numpy()[used] @ touched)
+        return int(total)
+
+    def one_position_per_piece(self) -> Ints:
+        """Positions that between them touch every cached piece that the manifest reads."""
+        fileset, manifest = self.context.files, self.manifest
+        chosen = np.full(len(fileset.piece_file), -1)
+        routes = [files for files, _ in self._reader.cached_files()]
+        for start in range(0, len(manifest) if routes else 0, 1 << 20):
+            positions = np.arange(start, min(start + (1 << 20), len(manifest)))
+            at = manifest.locate(positions)
+            for files in routes:
+                here = files[at.shards] >= 0
+                chosen[fileset.pieces_of(files[at.shards][here], at.rows[here])] = positions[here]
+        return np.unique(chosen[chosen >= 0])
+
     def read(self, positions: Ints) -> Columns:
         manifest, count = self.manifest, len(positions)
         at = manifest.locate(positions)

@@ -67,9 +67,13 @@ class _Watch:
 class TableSource:
     """Rows of files that map as Arrow, in place or from the cache."""
 
-    def __init__(self, context: Context, fields: Sequence[str] | None, cached: bool) -> None:
+    def __init__(
+        self, context: Context, fields: Sequence[str] | None, whole: bool, cached: bool
+    ) -> None:
+        """`whole` says that `fields` are all that the files have."""
         context.sources += 1
         self._context, self._fields, self._cached = context, fields, cached
+        self._opened_fields = None if whole else fields
         self._watch = _Watch(context)
         self._lock = threading.Lock()
         self._close_all()
@@ -112,7 +116,7 @@ class TableSource:
         def open_one(piece: int) -> tuple[list[pa.RecordBatch], int, bool]:
             index = int(fileset.piece_file[piece])
             number = piece - int(fileset.first_piece[index])
-            return fileset.entry(index).open_piece(number, self._fields, context.cache)
+            return fileset.entry(index).open_piece(number, self._opened_fields, context.cache)
 
         threads = min(cores(), 8, len(closed)) if self._cached else 1
         with ThreadPoolExecutor(threads) as pool:

@@ -45,6 +45,11 @@ def stamp(path: str) -> Stamp:
     return Stamp(now.size, now.mtime_ns, digest.hexdigest())
 
 
+def digest(*parts: object) -> str:
+    """A short name for these plain values."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
 def open_file(path: str) -> BinaryIO:
     return open(path, "rb")
 

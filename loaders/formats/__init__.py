@@ -9,7 +9,7 @@ from loaders.errors import ShardcatError
 from loaders.formats import compression
 from loaders.formats.base import Format
 
-NAMES = ("parquet", "arrow", "jsonl", "tar", "npy")
+NAMES = ("parquet", "arrow", "jsonl", "tar", "tsv", "csv", "pt", "npy", "bin", "images")
 
 _MAGIC = {
     b"PAR1": "parquet",
@@ -48,8 +48,8 @@ def detect(path: str, given: str | None = None) -> str:
     """The format of a file: as given, else by its content, else by its name."""
     if storage.read_range(path, 0, 41) == b"version https://git-lfs.github.com/spec/v":
         raise ShardcatError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if given:
-        return given
+    if given or by_name(path) == "bin":
+        return given or "bin"
     with compression.open_stream(path) as stream:
         head = stream.read(512)
     named = by_name(path)

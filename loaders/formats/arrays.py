@@ -12,6 +12,25 @@ from loaders.formats.base import Chunk, Fields, File
 _COPY_BYTES = 16 << 20
 
 
+def single_array(file: File, array: Array) -> dict[str, Array]:
+    """A file's one array under its name, cut into windows if the options say so."""
+    names, window = file.options.columns, file.options.window
+    if not array.ndim:
+        raise file.bad("holds a single value, not rows", "Save an array with a first dimension.")
+    if len(names) > 1:
+        raise file.bad(f"holds one array, but --columns names {len(names)}", "Name just one.")
+    if window and array.ndim > 1:
+        raise file.bad(f"has the shape {array.shape}, so it has rows already", "Drop --window.")
+    if window:
+        rows, rest = divmod(len(array), window)
+        if rest:
+            file.warnings.append(
+                f"The last {rest:,} tokens of {file.path} fill no window, and are left out."
+            )
+        array = array[: rows * window].reshape(rows, window)
+    return {names[0] if names else "tokens" if window else "data": array}
+
+
 def scan_arrays(file: File, arrays: Mapping[str, Array]) -> Iterator[Chunk]:
     """The scan of same-length arrays. Those that lie as Arrow wants them are read in place."""
     for name, array in arrays.items():

@@ -44,6 +44,8 @@ class File:
     options: Options
     layout: Layout = field(default_factory=Layout)
     warnings: list[str] = field(default_factory=list)
+    memo: dict[str, Any] = field(default_factory=dict)
+    """What a format has worked out while reading, and need not again."""
 
     def bad(self, problem: str, remedy: str = "Repair or replace the file.") -> ShardcatError:
         return ShardcatError(f"{self.path} {problem}. {remedy}")
@@ -117,4 +119,6 @@ def chunk_of(batch: pa.RecordBatch) -> Chunk:
 
 def empty_chunk(schema: pa.Schema) -> Chunk:
     """Declares the columns, even of a file with no rows."""
-    return chunk_of(pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in schema], schema=schema))
+    return chunk_of(
+        pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in schema], schema=schema)
+    )

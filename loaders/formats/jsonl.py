@@ -72,11 +72,7 @@ def _records(file: File) -> Iterator[tuple[str, Lines]]:
             yield "item", Lines(texts, np.zeros_like(lengths), lengths, numbers)
         return
     for lines in read_lines(file):
-        if any(map(bytes.isspace, lines.texts)):
-            kept = [at for at, text in enumerate(lines.texts) if not text.isspace()]
-            texts = [lines.texts[at] for at in kept]
-            lines = Lines(texts, lines.offsets[kept], lines.lengths[kept], lines.numbers[kept])
-        yield "line", lines
+        yield "line", lines.without_blanks()
 
 
 def _array_items(file: File) -> list[Any] | None:

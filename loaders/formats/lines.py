@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -27,6 +27,16 @@ class Lines:
     lengths: Ints
     numbers: Ints
     """As an editor counts them: from 1, with the empty ones."""
+
+    def take(self, places: Sequence[int]) -> "Lines":
+        kept = list(places)
+        texts = [self.texts[at] for at in kept]
+        return Lines(texts, self.offsets[kept], self.lengths[kept], self.numbers[kept])
+
+    def without_blanks(self) -> "Lines":
+        if not any(map(bytes.isspace, self.texts)):
+            return self
+        return self.take([at for at, text in enumerate(self.texts) if not text.isspace()])
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from numpy.lib import format as npy_format
 
 from loaders.columns import Array
 from loaders.formats import compression
-from loaders.formats.arrays import array_batches, scan_arrays
+from loaders.formats.arrays import array_batches, scan_arrays, single_array
 from loaders.formats.base import Chunk, Fields, File
 
 SUFFIXES: tuple[str, ...] = (".npy",)
@@ -40,8 +40,6 @@ def view(content: pa.Buffer) -> Array:
 
 def _arrays(file: File) -> dict[str, Array]:
     array = view(compression.map_content(file.path))
-    if not array.ndim:
-        raise file.bad("holds a single value, not rows", "Save an array with a first dimension.")
-    if array.dtype.names:
+    if array.dtype.names and array.ndim:
         return {name: array[name] for name in array.dtype.names}
-    return {"data": array}
+    return single_array(file, array)

@@ -65,7 +65,12 @@ def _open(file: File, int96_unit: str | None = None) -> "pa.parquet.ParquetFile"
     import pyarrow.parquet as pq
 
     source = pa.BufferReader(compression.map_content(file.path))
-    return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit)
+    return pq.ParquetFile(
+        source,
+        page_checksum_verification=True,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
+    )
 
 
 def _read_group(

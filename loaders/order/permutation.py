@@ -27,8 +27,8 @@ def scramble(values: Keys) -> Keys:
     """SplitMix64's finaliser: each input bit affects every output bit."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    values ^= values >> 31
-    return values
+    mixed: Keys = values ^ (values >> 31)
+    return mixed
 
 
 def subkeys(key: int | Keys, labels: Ints) -> Keys:

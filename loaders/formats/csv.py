@@ -1,0 +1,120 @@
+"""CSV with a header, separated by commas, semicolons, tabs or bars. It is read through the cache.
+
+Python's strict reader cuts the rows, because Arrow's takes an unclosed quote in silence.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+import pyarrow as pa
+
+from loaders import limits
+from loaders.errors import listed
+from loaders.formats.base import Chunk, Fields, File, chunk_of, distinct, narrowed
+from loaders.formats.cells import CellTypes, convert
+from loaders.formats.lines import open_utf8
+
+SUFFIXES: tuple[str, ...] = (".csv",)
+
+_BATCH_ROWS = 8192
+_SEPARATORS = ",;\t|"
+
+
+def scan(file: File) -> Iterator[Chunk]:
+    file.layout.cached = True
+    file.layout.extra["types"] = _types(file)
+    for batch in batches(file, 0, None):
+        file.layout.cache_bytes += batch.nbytes
+        yield chunk_of(batch)
+
+
+def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    types = file.layout.extra.get("types") or _types(file)
+    for batch, _, _ in _texts(file):
+        batch = narrowed(batch.select(list(types)), fields)
+        for at, name in enumerate(batch.schema.names):
+            batch = batch.set_column(at, name, convert(batch.column(at), types[name]))
+        yield batch
+
+
+def _types(file: File) -> dict[str, str]:
+    """One type for each column, from all of its cells."""
+    found = CellTypes(file)
+    for batch, numbers, separator in _texts(file):
+        found.add(batch, numbers, decimal_commas=separator == ";")
+    return found.decide()
+
+
+def _texts(file: File) -> Iterator[tuple[pa.RecordBatch, list[int], str]]:
+    """Batches of cells as text, with their line numbers and the separator. At least one."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE.value))
+    lines = _lines(file)
+    head = list(islice(lines, 20))
+    separator = _separator(head)
+    rows = _rows(file, chain(head, lines), separator)
+    first = next(rows, (1, []))
+    names = file.options.columns or _header(file, first[1])
+    if file.options.columns and first[1] not in ([], names):
+        rows = chain([first], rows)
+    while True:
+        numbered = list(islice(rows, _BATCH_ROWS))
+        for number, cells in numbered:
+            if len(cells) != len(names):
+                raise file.bad(
+                    f"line {number:,} has {len(cells)} cells, not {len(names)} ({listed(names)})",
+                    f"Remove any title above the header, and quote cells that hold {separator!r}.",
+                )
+        columns = list(zip(*(cells for _, cells in numbered), strict=True)) or [()] * len(names)
+        arrays = [pa.array(column, pa.large_string()) for column in columns]
+        yield pa.record_batch(arrays, names), [number for number, _ in numbered], separator
+        if len(numbered) < _BATCH_ROWS:
+            return
+
+
+def _lines(file: File) -> Iterator[str]:
+    longest = limits.LINE.value
+    with open_utf8(file) as (stream, _):
+        text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
+        for number, line in enumerate(iter(lambda: text.readline(longest + 3), ""), 1):
+            if len(line) > longest + 2:
+                raise limits.LINE.refusal(f"{file.path} line {number:,}")
+            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+                raise file.bad(
+                    f"line {number:,} is not UTF-8; the encoding may be Windows-1252 or UTF-16",
+                    "Save the file as UTF-8.",
+                )
+            yield line
+
+
+def _separator(head: list[str]) -> str:
+    """The one that Excel's `sep=` line names, or else the commonest in the first line."""
+    if head and (named := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):
+        head[0] = "\n"
+        return named[1]
+    filled = [re.sub(r'"[^"]*"', "", line) for line in head if line.strip()]
+    return max(_SEPARATORS, key=filled[0].count) if filled else ","
+
+
+def _rows(file: File, lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that has some content, with the line that it starts on."""
+    reader, number = csv.reader(lines, delimiter=separator, strict=True), 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise file.bad(
+            f"line {number:,} is not valid CSV ({error})",
+            "Close its quotes, and double any quote inside a quoted cell.",
+        ) from None
+
+
+def _header(file: File, cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    if len(names) > 1 and sum(map(bool, names)) == 1 and names[0]:
+        raise file.bad(f"starts with the title {names[0]!r}", "Remove the lines above the header.")
+    return distinct([name or f"column_{at + 1}" for at, name in enumerate(names)])

@@ -1,0 +1,172 @@
+"""Tab-separated text. There is no quoting and no guessing: every cell is the text as typed."""
+
+import binascii
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import storage
+from loaders.columns import Ints
+from loaders.errors import listed, unknown
+from loaders.formats.base import Chunk, Fields, File, distinct, record_batch
+from loaders.formats.lines import Lines, read_lines
+
+SUFFIXES: tuple[str, ...] = (".tsv", ".tab")
+
+_LONGEST_NAME = 200
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_NAME_THEM = "If it has no header, name its cells with --columns a,b,c."
+
+
+def scan(file: File) -> Iterator[Chunk]:
+    names, offsets, size = _names(file), [], 0
+    for name in file.options.base64:
+        if name not in names:
+            raise unknown("column", name, f"For --base64, {file.path}", names)
+    file.layout.extra["names"] = names
+    for lines in _rows(file):
+        rows = [text.split(b"\t") for text in lines.texts]
+        for cells, number in zip(rows, lines.numbers, strict=True):
+            if len(cells) != len(names):
+                raise file.bad(
+                    f"line {number:,} has {len(cells)} cells, not {len(names)} ({listed(names)})",
+                    "A TSV cell cannot hold a tab or a line break, and nothing may stand above "
+                    "the header. Repair the line, or correct --columns.",
+                )
+        columns = zip(names, zip(*rows, strict=True), strict=False)
+        values = {name: _column(file, name, cells, lines.numbers) for name, cells in columns}
+        offsets.append(lines.offsets)
+        size += int(lines.lengths.sum())
+        yield Chunk(len(rows), values, spans=(lines.offsets, lines.lengths))
+    file.layout.cache_bytes = size if file.layout.cached else 0
+    _compare_with_claims(file, np.concatenate([np.zeros(0, np.int64), *offsets]))
+
+
+def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    return (record_batch(lines.texts) for lines in _rows(file))
+
+
+def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
+    names, cells, encoded = _names(file), record.split(b"\t"), file.options.base64
+    if len(cells) != len(names):
+        raise ValueError(f"it has {len(cells)} cells, not {len(names)}")
+    return {
+        name: _from_base64(cell) if name in encoded else cell.decode()
+        for name, cell in zip(names, cells, strict=True)
+        if fields is None or name in fields
+    }
+
+
+def _names(file: File) -> list[str]:
+    names: list[str] | None = file.options.columns or file.layout.extra.get("names")
+    if names is None and "names" not in file.memo:
+        file.memo["names"] = _header(file)
+    return file.memo["names"] if names is None else names
+
+
+def _header(file: File) -> list[str]:
+    first = next((lines.texts[0] for lines in _filled(file) if lines.texts), None)
+    if first is None:
+        return []
+    names = [_decoded(file, cell, 1).strip() for cell in first.split(b"\t")]
+    if any("\r" in name for name in names):
+        raise file.bad("ends its lines with CR alone", "Save it with LF or CRLF line endings.")
+    index = _line_index(file)
+    if (index is not None and index[1][:1].tolist() == [0] and not _are_words(names)) or any(
+        len(name) > _LONGEST_NAME or name.startswith(("{", "[")) or re.fullmatch(r"[-+.\d]+", name)
+        for name in names
+    ):
+        raise file.bad("starts with a line that looks like data, not a header", _NAME_THEM)
+    if len(names) > 2 and names.count("") * 2 > len(names):
+        raise file.bad("starts with a title, not a header", "Remove the lines above the header.")
+    return distinct([name or f"column_{at + 1}" for at, name in enumerate(names)])
+
+
+def _are_words(names: list[str]) -> bool:
+    return all(re.fullmatch(r"[^\W\d][\w ]*", name) for name in names)
+
+
+def _filled(file: File) -> Iterator[Lines]:
+    return (lines.without_blanks() for lines in read_lines(file))
+
+
+def _rows(file: File) -> Iterator[Lines]:
+    """The lines below the header. With --columns, only a line of those very names is one."""
+    given, first = "\t".join(file.options.columns).encode(), True
+    for lines in _filled(file):
+        if first and lines.texts:
+            first = False
+            if not given or lines.texts[0] == given:
+                lines = lines.take(range(1, len(lines.texts)))
+        if lines.texts:
+            yield lines
+
+
+def _column(file: File, name: str, cells: tuple[bytes, ...], numbers: Ints) -> pa.Array:
+    if name not in file.options.base64:
+        try:
+            return pa.array(cells, pa.large_binary()).cast(pa.large_string())
+        except pa.ArrowInvalid:
+            return pa.array([_decoded(file, *pair) for pair in zip(cells, numbers, strict=True)])
+    values: list[bytes | None] = []
+    try:
+        values.extend(map(_from_base64, cells))
+    except binascii.Error as error:
+        raise file.bad(
+            f"line {numbers[len(values)]:,} has a cell {name!r} that is not base64 ({error})",
+            "Repair it, or leave the column out of --base64.",
+        ) from None
+    return pa.array(values, pa.large_binary())
+
+
+def _decoded(file: File, cell: bytes, number: int) -> str:
+    try:
+        return cell.decode()
+    except UnicodeError:
+        raise file.bad(f"line {number:,} is not UTF-8", "Save the file as UTF-8.") from None
+
+
+def _from_base64(cell: bytes) -> bytes | None:
+    try:
+        return binascii.a2b_base64(cell, strict_mode=True) or None
+    except binascii.Error:
+        usual = cell.strip().translate(_URL_SAFE)
+        return binascii.a2b_base64(usual + b"=" * (-len(usual) % 4), strict_mode=True) or None
+
+
+def _line_index(file: File) -> tuple[str, Ints] | None:
+    """The path and offsets of a line index beside the file. Unreadable ones have no offsets."""
+    stem = os.path.splitext(file.path)[0]
+    for path in (f"{stem}.lineidx", f"{stem}.lineidx.8b"):
+        try:
+            with storage.open_file(path) as index:
+                content = index.read()
+            if path.endswith(".8b"):
+                return path, np.frombuffer(content, "<i8")
+            return path, np.array(list(map(int, content.split())), np.int64)
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, OverflowError):
+            return path, np.zeros(0, np.int64)
+    return None
+
+
+def _compare_with_claims(file: File, offsets: Ints) -> None:
+    """The file's own bytes decide. What its line index or its name says otherwise is reported."""
+    if (index := _line_index(file)) and not file.layout.cached:
+        path, claimed = index
+        with_header = len(claimed) == len(offsets) + 1 and not file.options.columns
+        if not np.array_equal(claimed[int(with_header) :], offsets):
+            file.warnings.append(
+                f"{path} does not match {file.path} ({len(claimed):,} offsets for "
+                f"{len(offsets):,} rows), and is ignored. It is stale, or counts characters."
+            )
+    named = re.search(r"-([1-9]\d*)\.tsv$", file.path)
+    if named and file.options.columns and int(named[1]) != len(offsets):
+        file.warnings.append(
+            f"{file.path} has {len(offsets):,} rows, not the {int(named[1]):,} in its name."
+        )

@@ -1,0 +1,118 @@
+"""Read one whole shard in order, with its sidecars, as Arrow. It bypasses the cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import formats
+from loaders.cache import Cache
+from loaders.errors import RowError, reason
+from loaders.fileset import Entry, FileSet
+from loaders.formats.base import RecordFormat, transposed
+from loaders.manifest.header import ColumnInfo, DatasetInfo
+from loaders.naming import row_name
+from loaders.widening import from_python
+
+
+@dataclass(frozen=True)
+class Shard:
+    """All that is needed to read a shard. It is small, and can be sent to another process."""
+
+    id: int
+    name: str
+    dataset: DatasetInfo
+    entries: dict[str, Entry]
+    """The shard's own file under the name '', and its sidecars and annotations."""
+
+    @property
+    def rows(self) -> int:
+        return self.entries[""].rows
+
+    @property
+    def path(self) -> str:
+        return self.entries[""].file.path
+
+    def batches(self, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+        """Batches of `rows` rows with `sample_id` and these columns, or all. Images stay bytes."""
+        known = self.dataset.columns
+        wanted = [column for column in known if names is None or column.name in names]
+        unknown = set(names or ()) - {"sample_id", *(column.name for column in known)}
+        open_ended = self.dataset.unscanned and (names is None or bool(unknown))
+        parts = [
+            _part_batches(entry, columns, rows, open_ended and not part)
+            for part, entry in self.entries.items()
+            if (columns := [column for column in wanted if column.part == part])
+            or (open_ended and not part)
+        ]
+        for start in range(0, self.rows, rows):
+            ids = (self.id << 32) + np.arange(start, min(start + rows, self.rows))
+            found = {"sample_id": pa.array(ids)} | {c.name: pa.nulls(len(ids)) for c in wanted}
+            for part_batches in parts:
+                found |= next(part_batches)
+            yield pa.record_batch(found | {n: pa.nulls(len(ids)) for n in unknown - found.keys()})
+        for part_batches in parts:
+            next(part_batches, None)  # The end of a file is where its row count is checked.
+
+
+def entry_batches(entry: Entry, fields: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+    """A file's stored batches, recut so that all but the last have `rows` rows."""
+    entry.check(Cache())
+    held: list[pa.RecordBatch] = []
+    count = 0
+    for piece in range(len(entry.file.layout.pieces)):
+        for batch in entry.piece_batches(piece, fields):
+            while count + batch.num_rows >= rows:
+                held.append(batch.slice(0, rows - count))
+                yield held[0] if len(held) == 1 else pa.concat_batches(held)
+                held, count, batch = [], 0, batch.slice(rows - count)
+            if batch.num_rows:
+                held.append(batch)
+                count += batch.num_rows
+    if held:
+        yield pa.concat_batches(held)
+
+
+def _part_batches(
+    entry: Entry, columns: list[ColumnInfo], rows: int, everything: bool
+) -> Iterator[dict[str, pa.Array]]:
+    names = {column.field: column.name for column in columns}
+    fields = None if everything else list(names)
+    module = formats.get(entry.format)
+    for number, batch in enumerate(entry_batches(entry, fields, rows)):
+        if isinstance(module, RecordFormat):
+            parsed: list[dict[str, Any]] = []
+            try:
+                parsed.extend(module.parse(r, fields, entry.file) for r in batch[0].to_pylist())
+            except (ValueError, RowError) as error:
+                raise RowError(
+                    f"{entry.file.path} row {number * rows + len(parsed):,} cannot be read: "
+                    f"{reason(error)}. Repair it."
+                ) from error
+            arrays = {name: to_arrow(values) for name, values in transposed(parsed, fields).items()}
+        else:
+            arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+        yield {names.get(field) or row_name(field, ()): array for field, array in arrays.items()}
+
+
+def to_arrow(values: list[Any]) -> pa.Array:
+    """Parsed values, which may be numpy arrays, as Arrow."""
+    if any(isinstance(value, np.ndarray) for value in values):
+        if all(value is None or value.ndim == 1 for value in values):
+            return pa.array(values)
+        values = [value if value is None else value.tolist() for value in values]
+    return from_python(values)
+
+
+def shards_of(fileset: FileSet, shards: pa.Table, datasets: Sequence[DatasetInfo]) -> list[Shard]:
+    """The inventory's shards, in its order."""
+    by_name = {dataset.name: dataset for dataset in datasets}
+    columns = (shards[name].to_pylist() for name in ("shard_id", "shard", "dataset"))
+    found = [
+        Shard(at, name, by_name[dataset], {}) for at, name, dataset in zip(*columns, strict=True)
+    ]
+    for index, part in enumerate(fileset.table["part"].to_pylist()):
+        found[fileset.shard_of[index]].entries[part] = fileset.entry(index)
+    return found
