@@ -1,7 +1,7 @@
 """The `Catalog` class: one method per command, with the same option names."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import pyarrow as pa
 
 from catalog import joined, manifests, querying, records, store
+from catalog.annotate.recipes import choose_recipe
+from catalog.annotate.run import AnnotateReport, annotate
 from catalog.build import BuildReport, build
+from catalog.caching import cache_command
+from catalog.commit import remove_dataset
 from catalog.discovery import Target
 from catalog.manifests import ManifestReport
 from catalog.querying import Query
@@ -18,8 +22,10 @@ from catalog.request import Request
 from catalog.shell import run_shell
 from catalog.showing import describe_catalog, describe_manifest
 from catalog.store import Connection
+from catalog.verifying import VerifyReport, manifest_tasks, verify
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
+from loaders.units import parse_count
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -78,6 +84,10 @@ class Catalog:
         domain: str | None = None,
         index: Names = (),
         payload: Names = (),
+        columns: Names = (),
+        base64: Names = (),
+        window: int | str | None = None,
+        dtype: str | None = None,
         key_split: str | None = None,
         skip_bad: bool = False,
     ) -> BuildReport:
@@ -95,7 +105,13 @@ class Catalog:
             domain=domain,
             index=_names(index),
             payload=_names(payload),
-            options={"key_split": key_split},
+            options={
+                "columns": columns.split(",") if isinstance(columns, str) else list(columns),
+                "base64": _names(base64),
+                "window": None if window is None else parse_count(window, "--window"),
+                "dtype": dtype,
+                "key_split": key_split,
+            },
             add=add,
             replace=replace,
             prune=prune,
@@ -103,6 +119,49 @@ class Catalog:
             workers=workers,
         )
         return build(self.path, request)
+
+    def annotate(
+        self,
+        dataset: str,
+        *,
+        count_tokens: str | None = None,
+        tokenizer: str | None = None,
+        hash: str | None = None,
+        image_info: str | None = None,
+        function: str | Callable[..., Any] | None = None,
+        join: PathLike | None = None,
+        on: str | None = None,
+        as_: str | None = None,
+        batch_size: int = 256,
+        redo: bool = False,
+        workers: int | None = None,
+    ) -> AnnotateReport:
+        """Add columns to a dataset, computing them for the shards that lack them.
+
+        `function` maps a RecordBatch to a dict of columns. A class is made once in each worker.
+        """
+        recipe = choose_recipe(count_tokens, tokenizer, hash, image_info, function, join, on, as_)
+        return annotate(self.path, dataset, recipe, batch_size, redo, workers)
+
+    def drop(self, dataset: str) -> None:
+        """Forget a dataset. Its shards, its annotation files and its manifests stay as they are."""
+        remove_dataset(self.path, dataset)
+
+    def verify(
+        self, manifest: PathLike | None = None, *, deep: bool = False, workers: int | None = None
+    ) -> VerifyReport:
+        """Check the files of the catalog, or of a manifest. `deep` also decodes every row."""
+        if manifest is not None:
+            return verify(manifest_tasks(Manifest(manifest), deep), deep, workers)
+        with self._session(None) as (connection, datasets):
+            shards = records.load_shards(connection, datasets)
+        return verify([(shard, None) for shard in shards], deep, workers)
+
+    def cache(
+        self, action: str, manifest: PathLike | None = None, *, columns: Names | None = None
+    ) -> dict[str, Any]:
+        """`warm` this machine's cache for a manifest, or `clear` it. All give its `status`."""
+        return cache_command(action, manifest, None if columns is None else _names(columns))
 
     def query(self, sql: Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
         """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""

@@ -1,4 +1,4 @@
-"""Write scans into the catalog. Each function runs inside one transaction of `store.writing`."""
+"""Write scans into the catalog. A function that takes a connection needs `store.writing`."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from catalog import indexable, records, views
+from catalog import indexable, records, store, views
 from catalog.discovery import natural_key
 from catalog.records import Dataset
 from catalog.scanning import PartScan, ShardScan
@@ -33,6 +33,14 @@ def drop_dataset(connection: Connection, dataset: Dataset) -> None:
         f"DROP VIEW IF EXISTS by_dataset.{quoted(dataset.name)}; DROP TABLE {dataset.table}"
     )
     records.forget_dataset(connection, dataset)
+
+
+def remove_dataset(db: Path, name: str) -> None:
+    with store.reading(db) as connection:
+        records.load_dataset(connection, db, name)
+    with store.writing(db) as connection:
+        drop_dataset(connection, records.load_dataset(connection, db, name))
+        views.write_samples_view(connection, records.load_datasets(connection, db).values())
 
 
 def drop_parts(connection: Connection, dataset: Dataset, parts: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from catalog.progress import log
 from loaders import formats
 from loaders.errors import ShardcatError, listed, reason
+from loaders.formats.images import METADATA_NAMES
 from loaders.units import plural
 
 # Files that other tools leave beside shards, with extensions that shards have too.
@@ -125,9 +126,16 @@ def find_shards(target: Target, format_name: str | None, sidecars: Collection[st
     if not by_format:
         return [path for path in unknown if _has_known_content(path)]
     known = [path for paths in by_format.values() for path in paths]
-    chosen = [path for path in known if not path.lower().endswith(_MINOR)]
-    chosen = chosen or max(by_format.values(), key=lambda paths: sum(map(_size, paths)))
-    _refuse_twins(chosen)
+    pictures = by_format.pop("images", [])
+    if pictures:
+        known = [path for path in known if os.path.basename(path) not in METADATA_NAMES]
+    if 2 * len(pictures) > len(known) or not by_format:
+        chosen = pictures
+    else:
+        others = set(known).difference(pictures)
+        chosen = [path for path in known if path in others and not path.lower().endswith(_MINOR)]
+        chosen = chosen or max(by_format.values(), key=lambda paths: sum(map(_size, paths)))
+        _refuse_twins(chosen)
     if left_out := sorted(set(known) - set(chosen)):
         log.warning(
             "Left out %s of other formats: %s. To index them, name them or pass --format.",

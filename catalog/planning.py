@@ -1,7 +1,7 @@
 """Compare a dataset's paths with the catalog, to find the shards that need work. Opens none."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -11,7 +11,7 @@ from catalog.records import Dataset, Settings
 from catalog.request import place_of, target_of
 from catalog.scanning import PartTask, Place, ShardTask
 from catalog.store import Connection
-from loaders import formats, storage
+from loaders import formats
 from loaders.errors import ShardcatError, reason
 from loaders.storage import Stamp
 
@@ -106,6 +106,7 @@ def _find(
     }
     names = {(s.files[""].root, s.files[""].path): shard for shard, s in known.items()}
     places: dict[str, Place] = {}
+    loose: dict[str, list[str]] = {}
     seen, required = set(), set(given)
     for pattern, target in targets.items():
         paths = find_shards(target, settings.format, not_shards)
@@ -113,6 +114,11 @@ def _find(
             raise _nothing_at(target)
         for path in (path for path in paths if path not in seen):
             seen.add(path)
+            if (settings.format or formats.by_name(path)) == "images":
+                path, name = os.path.split(path)
+                loose.setdefault(path, []).append(name)
+                if len(loose[path]) > 1:
+                    continue
             place = place_of(dataset, pattern, path)
             shard = names.get((place.root, place.relative))
             if shard is None:
@@ -121,7 +127,10 @@ def _find(
                 )
                 shard = f"{place.root}/{place.relative}" if clash else place.relative
             places[shard] = place
-    return places
+    return {
+        shard: replace(place, images=tuple(sorted(loose.get(place.path, ()), key=natural_key)))
+        for shard, place in places.items()
+    }
 
 
 def _nothing_at(target: Target) -> ShardcatError:
@@ -137,11 +146,13 @@ def _compare(
     parts, size, unchanged = {}, 0, True
     for part, place in places.items():
         try:
-            place.path.encode()
-            now = storage.stat(place.path)
+            "".join((place.path, *place.images)).encode()
+            now = place.stat()
         except UnicodeError:
             shown = os.fsencode(place.path).decode(errors="backslashreplace")
-            raise ShardcatError(f"The name of {shown} is not UTF-8. Rename it.") from None
+            raise ShardcatError(
+                f"The name of {shown}, or of a file in it, is not UTF-8. Rename it."
+            ) from None
         except OSError as error:
             raise ShardcatError(
                 f"Cannot read {place.path}: {reason(error)}. Restore it."

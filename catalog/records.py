@@ -7,15 +7,18 @@ from pathlib import Path
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from catalog.sqltext import script
 from catalog.store import Connection, registered
 from loaders import roots
 from loaders.errors import unknown
+from loaders.fileset import FileSet
 from loaders.formats.base import Options
 from loaders.jsonvalues import numeric_kind
 from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
 from loaders.roots import Root
+from loaders.streaming import Shard, shards_of
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,17 @@ def load_inventory(connection: Connection, datasets: dict[str, Dataset]) -> Inve
         shards,
         files.to_arrow_table().combine_chunks(),
     )
+
+
+def load_shards(connection: Connection, datasets: dict[str, Dataset]) -> list[Shard]:
+    """These datasets' shards, ready to read."""
+    inventory = load_inventory(connection, datasets)
+    shards = inventory.shards.filter(
+        pc.is_in(inventory.shards["dataset"], pa.array(datasets, pa.large_string()))
+    )
+    files = inventory.files.filter(pc.is_in(inventory.files["shard_id"], shards["shard_id"]))
+    places = {root.name: root.path for root in inventory.roots}
+    return shards_of(FileSet(shards, files, inventory.datasets, places), shards, inventory.datasets)
 
 
 def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:

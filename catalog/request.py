@@ -1,8 +1,10 @@
 """Combine what a build is asked for with what the dataset was built with before."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from catalog.discovery import Target, is_inside
 from catalog.records import Dataset, Pattern, Settings
@@ -27,7 +29,7 @@ class Request:
     domain: str | None
     index: Sequence[str]
     payload: Sequence[str]
-    options: Mapping[str, object]
+    options: Mapping[str, Any]
     add: bool
     replace: bool
     prune: bool
@@ -43,9 +45,22 @@ class Request:
             raise UsageError(f"format is {self.format!r}. Choose from {', '.join(formats.NAMES)}.")
         if both := set(self.index) & set(self.payload):
             raise UsageError(f"{listed(both)} cannot be both --index and --payload. Choose one.")
+        self._check_options()
         for name in (*self.sidecars, *([] if self.name is None else [self.name])):
             if not name.strip() or not name.isprintable():
                 raise UsageError(f"{name!r} cannot be a name. Use visible characters.")
+
+    def _check_options(self) -> None:
+        window, dtype, split = (self.options[name] for name in ("window", "dtype", "key_split"))
+        if window == 0:
+            raise UsageError("--window is 0. Give the number of tokens in a row.")
+        if split not in (None, "first", "last"):
+            raise UsageError(f"key_split is {split!r}. Choose first or last.")
+        if dtype is not None and not re.fullmatch(r"u?int(8|16|32|64)|float(16|32|64)", str(dtype)):
+            raise UsageError(f"--dtype is {dtype!r}. Give a number type, such as uint16 or int32.")
+        names = self.options["columns"]
+        if not all(names) or len(set(names)) < len(names):
+            raise UsageError(f"--columns is {','.join(names)!r}. Give each column its own name.")
 
     @property
     def root(self) -> str:
@@ -158,7 +173,7 @@ def annotation_root(dataset: Dataset) -> str:
 
 def _options(request: Request, before: Options, settled: bool) -> Options:
     given = {name: value for name, value in request.options.items() if value not in (None, [])}
-    options = replace(before, **given)  # type: ignore[arg-type]
+    options = replace(before, **given)
     for option in fields(Options) if settled else ():
         was, now = getattr(before, option.name), getattr(options, option.name)
         if was != now:

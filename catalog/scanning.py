@@ -7,7 +7,8 @@ from catalog.indexing import FileIndex, index_file
 from loaders import formats, storage
 from loaders.errors import ShardcatError
 from loaders.fileset import reading
-from loaders.formats.base import File, Layout, Options
+from loaders.formats import images
+from loaders.formats.base import File, Layout, Options, RecordFormat
 from loaders.naming import row_name
 from loaders.storage import Stamp
 
@@ -19,6 +20,15 @@ class Place:
     path: str
     root: str
     relative: str
+    images: tuple[str, ...] = ()
+    """For a folder of images: their names, in order."""
+
+    def stat(self) -> Stamp:
+        return (
+            images.stat(self.path, self.relative, self.images)
+            if self.images
+            else storage.stat(self.path)
+        )
 
 
 @dataclass(frozen=True)
@@ -94,12 +104,12 @@ def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
 
 def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None:
     path, before = todo.place.path, None if scan.is_new else todo.before
-    stamp = storage.stat(path)
+    stamp = todo.place.stat()
     same = before is not None and stamp.looks_like(before)
     if before and same and not todo.redo:
         scan.parts[part] = PartScan(todo.place, before)
         return
-    if not part and rules.sidecars_only:
+    if not part and rules.sidecars_only and not todo.place.images:
         name = rules.format or formats.by_name(path)
         if name is None:
             raise ShardcatError(f"The name of {path} does not tell its format. Pass --format.")
@@ -109,18 +119,24 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
         layout = Layout(cached=True, cache_bytes=size)
         scan.parts[part] = PartScan(todo.place, stamp, name, layout, FileIndex(-1))
         return
-    stamp = storage.stamp(path)
+    file = File(path, Options() if part else rules.options)
+    if todo.place.images:
+        stamp, file.layout.extra = images.survey(path, todo.place.relative, todo.place.images)
+    else:
+        stamp = storage.stamp(path)
     same = same or (before is not None and stamp.hash == before.hash)
     scan.is_new = scan.is_new or not (part or same)
     # A large file's hash is sampled. So it keeps its id, but its index is not taken on trust.
     if same and not todo.redo and stamp.size <= storage.WHOLE_HASH_BYTES:
         scan.parts[part] = PartScan(todo.place, stamp)
         return
-    file = File(path, Options() if part else rules.options)
-    name = formats.detect(path, None if part else rules.format)
+    name = "images" if todo.place.images else formats.detect(path, None if part else rules.format)
     index = index_file(file, name, lambda field: rules.choice(part, field))
-    if not storage.stat(path).looks_like(stamp):
+    if not todo.place.stat().looks_like(stamp):
         raise file.bad("changed while it was scanned", "Build again once it is complete.")
+    if part and isinstance(formats.get(name), RecordFormat):
+        # A manifest holds one offset a row, the shard's, so a text sidecar is read from the cache.
+        file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
     scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index)
     scan.warnings += file.warnings
 

@@ -10,7 +10,7 @@ from loaders.errors import ShardcatError, listed
 
 
 def sidecar_files(target: Target) -> list[str]:
-    return [path for path in target.files() if formats.by_name(path)]
+    return [path for path in target.files() if formats.by_name(path) not in (None, "images")]
 
 
 def pair(

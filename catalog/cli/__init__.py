@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from catalog.cli import building, demo, looking
+from catalog.cli import building, demo, looking, upkeep
 from catalog.cli.printing import printable
 from loaders.errors import ShardcatError, UsageError
 
@@ -47,7 +47,10 @@ def commands() -> None:
     logging.getLogger("shardcat").handlers = [_Warnings()]
 
 
-for _command in (demo.demo, building.build, looking.query, looking.show, looking.shell):
+for _command in (
+    *(demo.demo, building.build, building.annotate, looking.query, looking.show),
+    *(upkeep.verify, upkeep.cache, looking.shell, building.drop),
+):
     commands.add_command(_command)
 
 

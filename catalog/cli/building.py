@@ -27,6 +27,16 @@ from loaders.units import plural
 @click.option("--index", metavar="COL", multiple=True, help="Copy this column into the catalog.")
 @click.option("--payload", metavar="COL", multiple=True, help="Leave this column in the shards.")
 @click.option(
+    "--columns",
+    metavar="A,B,C",
+    default=(),
+    type=click.UNPROCESSED,
+    help="Names for the cells of a header-less TSV or CSV, a .pt tuple's items, or a bare array.",
+)
+@click.option("--base64", metavar="COL", multiple=True, help="Decode this TSV column to bytes.")
+@click.option("--window", metavar="N", help="Cut flat token files into rows of N.")
+@click.option("--dtype", metavar="T", help="The values in raw .bin files, such as uint16.")
+@click.option(
     "--key-split",
     type=click.Choice(["first", "last"]),
     help="The dot that ends a tar member's key.  [default: first]",
@@ -51,3 +61,48 @@ def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
         f"{report.dataset}: {plural(report.rows, 'row')}{tokens} in "
         f"{plural(report.shards, 'shard')} ({done or 'nothing new'})"
     )
+
+
+@click.command()
+@click.argument("dataset")
+@click.option("--count-tokens", metavar="COL", help="Count this text's tokens, as `tokens`.")
+@click.option("--tokenizer", metavar="NAME", help="A Hugging Face model, or a tokenizer.json.")
+@click.option("--hash", metavar="COL", help="SHA-256 of this column, as COL_hash.")
+@click.option("--image-info", metavar="COL", help="COL_width, COL_height and COL_valid.")
+@click.option("--function", metavar="MODULE:NAME", help="Your function or class of a RecordBatch.")
+@click.option("--join", metavar="FILE", help="Take columns from a Parquet, CSV or JSONL file.")
+@click.option("--on", metavar="KEY", help="The column to join on, or COL=FILE_COL.")
+@click.option(
+    "--as", "as_", metavar="NAME", help="The new column's name, or the prefix of several."
+)
+@click.option("--batch-size", metavar="N", default=256, show_default=True, help="Rows per call.")
+@click.option("--redo", is_flag=True, help="Compute all shards again, as after changing the code.")
+@options.workers
+@options.db
+def annotate(catalog: Catalog, dataset: str, **settings: Any) -> None:
+    """Add computed columns to a dataset. A rerun does only what is missing.
+
+    \b
+    Example:
+      catalog annotate web --count-tokens text --tokenizer openai-community/gpt2
+      catalog annotate web --function scorers.py:Quality --workers 1
+    """
+    report = catalog.annotate(dataset, **settings)
+    say(
+        f"{report.dataset}: {', '.join(report.columns)} "
+        f"({plural(report.annotated, 'shard')} annotated, {report.already:,} done before)"
+    )
+
+
+@click.command()
+@click.argument("dataset")
+@options.db
+def drop(catalog: Catalog, dataset: str) -> None:
+    """Forget a dataset. No shard is deleted, and its manifests still load.
+
+    \b
+    Example:
+      catalog drop web
+    """
+    catalog.drop(dataset)
+    say(f"{dataset}: dropped")

@@ -9,10 +9,11 @@ CREATE SCHEMA by_dataset;
 -- One row. Ids only ever grow, so a sample_id is never reused.
 CREATE TABLE _index.meta (
     version BIGINT NOT NULL,
+    catalog_id VARCHAR NOT NULL,  -- keeps its annotation files apart from a former catalog's
     next_dataset_id BIGINT NOT NULL,
     next_shard_id BIGINT NOT NULL
 );
-INSERT INTO _index.meta VALUES (1, 1, 1);
+INSERT INTO _index.meta VALUES (1, uuid(), 1, 1);
 
 CREATE TABLE _index.datasets (
     dataset_id BIGINT NOT NULL,

@@ -1,0 +1,1 @@
+"""`catalog annotate`: compute new columns, and keep them as per-shard Arrow sidecars."""

@@ -1,0 +1,89 @@
+"""Turn what a batch function returns into Arrow columns of one type each."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.indexable import index_type, indexable
+from loaders.columns import tensor_to_arrow
+from loaders.errors import ShardcatError, listed
+from loaders.formats.arrays import native
+from loaders.widening import conform, has_big_integers, widen
+
+
+def named_columns(result: Any, prefix: str | None, rows: int) -> dict[str, pa.Array]:
+    if isinstance(result, pa.RecordBatch | pa.Table):
+        result = dict(zip(result.schema.names, result.columns, strict=True))
+    if not isinstance(result, Mapping) and prefix and hasattr(result, "__len__"):
+        result = {prefix: result}
+    if not isinstance(result, Mapping) or not result:
+        raise ShardcatError(
+            f"the function returned {type(result).__name__}. "
+            "Return a dict of columns, or name a single column with --as."
+        )
+    columns = {}
+    for key, values in result.items():
+        name = str(key) if not prefix else prefix if len(result) == 1 else f"{prefix}_{key}"
+        try:
+            columns[name] = _as_arrow(values)
+        except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+            raise ShardcatError(
+                f"the function's {key!r} is not a column of one type ({error}). "
+                "Return a list, array or tensor with one entry for each row."
+            ) from error
+        if len(columns[name]) != rows:
+            raise ShardcatError(
+                f"the function returned {len(columns[name]):,} values of {key!r} for {rows:,} "
+                "rows. Return one for each row, with None where there is none."
+            )
+    return columns
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    values = _untorched(values)
+    if isinstance(values, np.ndarray) and values.ndim > 1 and values.dtype.kind in "iuf":
+        # A copy, since the function may write its next result over this one.
+        return tensor_to_arrow("", native(values).copy())[1]
+    if isinstance(values, np.ndarray):
+        return pa.array(values.copy() if values.ndim == 1 else values.tolist())
+    if isinstance(values, str | bytes):
+        raise TypeError("it is one string")
+    items = map(_untorched, values)
+    return pa.array([v.tolist() if getattr(v, "ndim", 1) > 1 else v for v in items])
+
+
+def _untorched(value: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()[()]
+
+
+def one_table(batches: list[dict[str, pa.Array]]) -> pa.Table:
+    """All of a shard's results. Types may widen from batch to batch, but never to text."""
+    for batch in batches:
+        if batch.keys() != batches[0].keys():
+            raise ShardcatError(
+                f"the function returned {listed(batches[0])} for one batch and {listed(batch)} "
+                "for another. Return the same columns every time."
+            )
+    return pa.table({name: _joined(name, [b[name] for b in batches]) for name in batches[0]})
+
+
+def _joined(name: str, arrays: list[pa.Array]) -> pa.Array:
+    kinds = {array.type for array in arrays}
+    if len(kinds) > 1:
+        kind, big = pa.null(), any(map(has_big_integers, arrays))
+        for other in map(index_type, kinds):
+            if other is None or (kind := widen(kind, other, big)) is None:
+                raise ShardcatError(
+                    f"the function's {name!r} has the types {listed(kinds)}. Return one type."
+                )
+        arrays = [conform(indexable(array), kind) for array in arrays]
+    return pa.chunked_array(arrays)

@@ -1,0 +1,112 @@
+"""`catalog verify`: are the files still the ones indexed, and does every row decode?"""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from catalog import indexable
+from catalog.parallel import choose_workers, map_shards
+from catalog.progress import progress_bar
+from loaders.cache import Cache
+from loaders.columns import Ints, is_list
+from loaders.errors import RowError, ShardcatError, reason
+from loaders.fileset import FileSet, reading
+from loaders.gather import plain_value
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import ROW_MASK
+from loaders.sniffing import are_images
+from loaders.streaming import Shard, shards_of
+
+_BATCH_ROWS = 256
+
+
+@dataclass
+class VerifyReport:
+    shards: int = 0
+    rows: int = 0
+    """Rows decoded, which only a deep check does."""
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+Task = tuple[Shard, Ints | None]
+
+
+def manifest_tasks(manifest: Manifest, deep: bool) -> list[Task]:
+    """The shards that a manifest reads, and for a deep check its rows in each."""
+    datasets = manifest.header.datasets
+    fileset = FileSet(manifest.shards, manifest.files, datasets, manifest.roots)
+    uses = manifest.shards["selected"].to_numpy() + manifest.shards["referenced"].to_numpy()
+    shards = [
+        s
+        for s, used in zip(shards_of(fileset, manifest.shards, datasets), uses, strict=True)
+        if used
+    ]
+    if not deep:
+        return [(shard, None) for shard in shards]
+    columns = (
+        manifest.table()[name].combine_chunks() for name in ("sample_id", *manifest.header.refs)
+    )
+    flat = (column.flatten() if is_list(column.type) else column for column in columns)
+    ids = np.unique(np.concatenate([column.drop_null().to_numpy() for column in flat]))
+    spans = (ids.searchsorted([shard.id << 32, shard.id + 1 << 32]) for shard in shards)
+    return [(shard, ids[a:b] & ROW_MASK) for shard, (a, b) in zip(shards, spans, strict=True)]
+
+
+def verify(tasks: list[Task], deep: bool, workers: int | None) -> VerifyReport:
+    size = sum(shard.entries[""].stamp.size for shard, _ in tasks)
+    count = choose_workers(workers, len(tasks), size if deep else size // 20)
+    report = VerifyReport(len(tasks))
+    with progress_bar("Verifying", len(tasks)) as step:
+        for rows, problems in map_shards(partial(_verify_shard, deep), tasks, count):
+            report.rows += rows
+            report.problems += problems
+            step()
+    return report
+
+
+def _verify_shard(deep: bool, task: Task) -> tuple[int, list[str]]:
+    shard, chosen = task
+    problems, rows = [], 0
+    for entry in shard.entries.values():
+        try:
+            with reading(entry.file.path, entry.format):
+                entry.check(Cache(), trust_time=False)
+        except ShardcatError as error:
+            problems.append(str(error))
+    if deep and not problems:
+        try:
+            for batch in shard.batches(None, _BATCH_ROWS):
+                if chosen is not None:
+                    batch = batch.filter(np.isin(batch["sample_id"].to_numpy() & ROW_MASK, chosen))
+                rows += batch.num_rows
+                problems += _decode(shard, batch)
+        except ShardcatError as error:
+            problems.append(str(error))
+    return rows, problems
+
+
+def _decode(shard: Shard, batch: pa.RecordBatch) -> list[str]:
+    from loaders.images import Decoder
+
+    kinds = {column.name: column.kind for column in shard.dataset.columns}
+    decoder, folder, problems = Decoder("tensor"), os.path.dirname(shard.path), []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if not indexable.may_be_image(column.type):
+            continue
+        values = [plain_value(value) for value in column]
+        if kinds[name] != "image" if name in kinds else not are_images(values):
+            continue
+        for sample, value in zip(batch["sample_id"].to_pylist(), values, strict=True):
+            try:
+                decoder.decode([value], lambda _: folder)
+            except RowError as error:
+                where = f"{shard.entries[''].where(sample & ROW_MASK)} (sample_id {sample})"
+                problems.append(f"{where}: {reason(error)}. Repair it, or leave it out.")
+    return problems
