@@ -3,14 +3,16 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from loaders.errors import ShardcatError, reason
 
 
 @contextmanager
-def publish(target: Path, *, durable: bool = True) -> Iterator[Path]:
+def publish(
+    target: Path, *, durable: bool = True, remedy: str = "Free some space or choose another place."
+) -> Iterator[Path]:
     """Yield a scratch path that replaces `target` when the block ends well.
 
     The scratch name is fixed, so what a killed writer left is reused by the next one. A lock on
@@ -30,25 +32,33 @@ def publish(target: Path, *, durable: bool = True) -> Iterator[Path]:
                 scratch.unlink(missing_ok=True)
                 raise
     except OSError as error:
-        raise ShardcatError(
-            f"Cannot write {target}: {reason(error)}. Free some space or choose another place."
-        ) from error
+        raise ShardcatError(f"Cannot write {target}: {reason(error)}. {remedy}") from error
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """Hold an exclusive lock on `path`, which its holder may rename or delete."""
+def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
+    """Hold an exclusive lock on `path`, which its holder may rename or delete.
+
+    Without `wait`, a lock that another holds raises BlockingIOError.
+    """
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            # Some cluster file systems have no locks. The rename is atomic there all the same.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _lock(descriptor, wait)
             if _is_at(descriptor, path):
                 yield descriptor
                 return
         finally:
             os.close(descriptor)
+
+
+def _lock(descriptor: int, wait: bool) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:
+        pass  # Some cluster file systems have no locks. A rename is atomic there all the same.
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

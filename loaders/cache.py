@@ -2,20 +2,19 @@
 
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pyarrow as pa
 from filelock import FileLock
 
 from loaders import storage
-from loaders.atomic import publish
+from loaders.atomic import locked, publish
 from loaders.errors import ShardcatError, reason
 from loaders.units import size_setting
 
-_ABANDONED_AFTER_SECONDS = 3600
+_REMEDY = "Free some space, or set SHARDCAT_CACHE to a writable folder on a local disk."
 
 
 class Cache:
@@ -44,11 +43,11 @@ class Cache:
                 raise PermissionError("it belongs to another user")
             (self.folder / name).mkdir(exist_ok=True)
         except OSError as error:
-            raise ShardcatError(
-                f"Cannot use the cache at {self.folder}: {reason(error)}. "
-                "Set SHARDCAT_CACHE to a writable folder on a local disk."
-            ) from error
+            raise self._unusable(error) from error
         return self.folder / name
+
+    def _unusable(self, error: OSError) -> ShardcatError:
+        return ShardcatError(f"Cannot use the cache at {self.folder}: {reason(error)}. {_REMEDY}")
 
     def batches(
         self, key: str, make: Callable[[], Iterable[pa.RecordBatch]]
@@ -57,13 +56,16 @@ class Cache:
         path = self.place("entries") / f"{key}.arrows"
         if found := _open(path):
             return *found, True
-        with FileLock(self.place("locks") / key[:3]):
-            if found := _open(path):
-                return *found, True
-            with publish(path, durable=False) as scratch:
-                _write(scratch, make())
-                # Mapped before it is visible, so that no eviction can come in between.
-                mapped = storage.map_file(str(scratch))
+        try:
+            with FileLock(self.place("locks") / key[:3]):
+                if found := _open(path):
+                    return *found, True
+                with publish(path, durable=False, remedy=_REMEDY) as scratch:
+                    _write(scratch, make())
+                    # Mapped before it is visible, so that no eviction can come in between.
+                    mapped = storage.map_file(str(scratch))
+        except OSError as error:
+            raise self._unusable(error) from error
         self._account(mapped.size)
         return list(pa.ipc.open_stream(mapped)), mapped.size, False
 
@@ -117,12 +119,12 @@ class Cache:
 
 
 def _evict(path: Path) -> bool:
-    with suppress(FileNotFoundError):
-        if path.suffix == ".partial" and (
-            time.time() - path.stat().st_mtime < _ABANDONED_AFTER_SECONDS
-        ):
-            return False
-        path.unlink()
+    """Whether the file is gone. One that is being written stays; a killed writer's does not."""
+    try:
+        with locked(path, wait=False) if path.suffix == ".partial" else nullcontext():
+            path.unlink(missing_ok=True)
+    except OSError:
+        return False
     return True
 
 

@@ -20,6 +20,7 @@ from loaders.manifest.header import DatasetInfo
 from loaders.storage import Stamp
 
 _REBUILD = "Run `catalog build` again and remake the manifest, or restore the file."
+_CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Entry:
 
     def check(self, cache: Cache, trust_time: bool = True) -> Stamp:
         """Refuse a file that is not the one indexed. Returns its present size and time."""
+        with reading(self.file.path, self.format):
+            return self._check(cache, trust_time)
+
+    def _check(self, cache: Cache, trust_time: bool) -> Stamp:
         path, then = self.file.path, self.stamp
         try:
             now = storage.stat(path)
@@ -105,29 +110,18 @@ class Entry:
         self, piece: int, fields: Fields, cache: Cache
     ) -> tuple[list[pa.RecordBatch], int, bool]:
         """A piece's mapped batches, the cache bytes they pin, and whether it was ready to map."""
-        with reading(self.file.path, self.format):
-            now, file = self.check(cache), self.file
+        now, file = self.check(cache), self.file
         if not self.cached:
             return list(self.piece_batches(piece, fields)), 0, True
-        about = (
-            _CACHE_VERSION,
-            file.path,
-            now,
-            self.stamp.hash,
-            self.format,
-            file.options,
-            self.rows,
-        )
-        key = storage.digest(*about, file.layout.pieces, piece)
+        content = (file.path, now, self.stamp.hash, self.rows)
+        cut = (self.format, file.options, file.layout.pieces, piece)
+        key = storage.digest(_CACHE_VERSION, content, cut)
         # A copy of all columns serves for any of them.
         if fields is not None and not cache.has(key):
             return cache.batches(
                 storage.digest(key, sorted(fields)), partial(self.piece_batches, piece, fields)
             )
         return cache.batches(key, partial(self.piece_batches, piece, None))
-
-
-_CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else.
 
 
 @contextmanager

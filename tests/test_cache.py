@@ -1,11 +1,12 @@
 """What has no random access is converted once per machine, and the cache stays within its limit."""
 
+import json
 import os
 import time
 from pathlib import Path
 
 import pytest
-from support import EVERYTHING, read_all, write_arrow, write_jsonl, write_parquet, write_tar
+from support import EVERYTHING, read_all, run, write_arrow, write_jsonl, write_parquet, write_tar
 from torch.utils.data import DataLoader
 
 from loaders import ManifestDataset, ShardcatError
@@ -119,3 +120,18 @@ def test_unusable_cache_folder_names_the_setting(manifest, monkeypatch):
     monkeypatch.setenv("SHARDCAT_CACHE", "a-file/cache")
     with pytest.raises(ShardcatError, match="SHARDCAT_CACHE"):
         ManifestDataset(manifest)[0]
+
+
+def test_warm_status_and_clear(cat, manifest, monkeypatch):
+    assert cat.cache("warm", manifest, columns="n")["bytes"] < TEXT_BYTES
+    assert cat.cache("clear")["entries"] == 0
+
+    run("cache", "warm", manifest.path).ok()
+    written = entries()
+    read_all(ManifestDataset(manifest))
+
+    assert entries() == written
+    status = json.loads(run("cache", "status", "--json").ok())
+    assert (status["entries"], status["bytes"]) == (4, cached_bytes())
+    monkeypatch.setenv("SHARDCAT_CACHE_LIMIT", str(TEXT_BYTES))
+    assert "SHARDCAT_CACHE_LIMIT" in run("cache", "warm", manifest.path).failed()
