@@ -1,20 +1,25 @@
 """`catalog build`: find the shards, scan those that are new, and commit as it goes."""
 
 import os
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from catalog import commit, records, store
+from catalog import commit, records, store, views
 from catalog.parallel import choose_workers, map_shards
 from catalog.planning import KnownShard, Plan, load_known, make_plan, recipe_of
 from catalog.progress import progress_bar, warn_all
-from catalog.records import Dataset
-from catalog.request import Request, annotation_root, resolve
+from catalog.records import Dataset, Settings
+from catalog.request import Request, resolve
 from catalog.saving import saving
 from catalog.scanning import Rules, ShardScan, ShardTask, scan_shard
 from catalog.store import Connection
 from loaders.errors import ShardcatError, listed, unknown
+from loaders.fileset import UnreadableError
 from loaders.units import plural
+
+Totals = tuple[int, int, int | None]
+"""Shards, rows and tokens."""
 
 
 @dataclass
@@ -33,64 +38,83 @@ class BuildReport:
     """Why each bad shard could not be indexed."""
 
 
+@dataclass
+class _Before:
+    """What the catalog held when the build began."""
+
+    datasets: dict[str, Dataset] = field(default_factory=dict)
+    shards: dict[str, KnownShard] = field(default_factory=dict)
+    roots: dict[str, str] = field(default_factory=dict)
+    """Where they were recorded, which after a move is not where they are."""
+    had_bad: bool = False
+    totals: Totals = (0, 0, None)
+
+
 def build(db: Path, request: Request) -> BuildReport:
     for target in (*request.paths, *request.sidecars.values()):
         if not os.path.exists(target.base):
             raise ShardcatError(f"{target} does not exist. Check the path.")
-    datasets: dict[str, Dataset] = {}
-    known: dict[str, KnownShard] = {}
-    had_bad = False
-    if store.exists(db):
-        with store.reading(db) as connection:
-            datasets = records.load_datasets(connection, db)
-            if found := datasets.get(request.dataset_name):
-                known = load_known(connection, found.id)
-                bad = f"SELECT count(*) FROM _index.bad_shards WHERE dataset_id = {found.id}"
-                had_bad = store.scalar(connection, bad) > 0
-    dataset, old = resolve(request, datasets), datasets.get(request.dataset_name)
-    if old and old.settings.options != dataset.settings.options:
-        known = {}
-    plan = make_plan(dataset, known, list(request.paths))
-    if request.replace and not plan.paths:
-        raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
-    return _Build(db, request, dataset, old, plan, had_bad).run()
+    name = request.dataset_name
+    with suppress(OSError):  # The commit reports a folder that cannot be made.
+        db.parent.mkdir(parents=True, exist_ok=True)
+    with commit.claim_dataset(db, name):
+        before = _look(db, name)
+        dataset, old = resolve(request, before.datasets), before.datasets.get(name)
+        same_rows = old is not None and old.settings.options == dataset.settings.options
+        plan = make_plan(dataset, before.shards if same_rows else {}, list(request.paths))
+        if request.replace and not plan.paths:
+            raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
+        return _Build(db, request, dataset, plan, before).run()
+
+
+def _look(db: Path, name: str) -> _Before:
+    with store.reading_if_built(db) as connection:
+        datasets = records.load_datasets(connection, db) if connection else {}
+        if connection is None or name not in datasets:
+            return _Before(datasets)
+        return _Before(
+            datasets,
+            load_known(connection, datasets[name].id),
+            dict(connection.sql("SELECT name, path FROM _index.roots").fetchall()),
+            store.scalar(connection, "SELECT count(*) > 0 FROM bad_shards WHERE dataset = ?", name),
+            _totals(connection, name),
+        )
+
+
+def _totals(connection: Connection, name: str) -> Totals:
+    sql = "SELECT shards, rows, tokens FROM datasets WHERE dataset = ?"
+    shards, rows, tokens = connection.execute(sql, [name]).fetchall()[0]
+    return shards, rows, tokens
 
 
 class _Build:
     def __init__(
-        self,
-        db: Path,
-        request: Request,
-        dataset: Dataset,
-        old: Dataset | None,
-        plan: Plan,
-        had_bad: bool,
+        self, db: Path, request: Request, dataset: Dataset, plan: Plan, before: _Before
     ) -> None:
         self._db, self._request, self._dataset, self._plan = db, request, dataset, plan
-        self._report = BuildReport(dataset.name, bad=dict(plan.errors))
-        pruning = request.prune or request.replace
+        old, pruning = before.datasets.get(dataset.name), request.prune or request.replace
+        self._report = BuildReport(dataset.name, missing=[] if pruning else plan.missing)
         self._removed = list(plan.missing) if pruning else []
-        self._report.missing = [] if pruning else plan.missing
+        self._report.removed = len(self._removed)
         # With no shard left to keep, old columns and types must not linger either.
         self._start_over = old is None or (
             bool(plan.paths) and not plan.may_keep and not self._report.missing
         )
-        self._report.removed = len(self._removed)
         columns = old.columns if old and not self._start_over else []
         self._decided = {(c.part, c.field): c.payload for c in columns if c.payload is not None}
-        self._outdated = had_bad or old is None or old.settings != dataset.settings
-        self._outdated |= old is not None and any(
-            name not in old.roots or old.roots[name].path != root.path
-            for name, root in dataset.roots.items()
-        )
+        moved = any(before.roots.get(name) != root.path for name, root in dataset.roots.items())
+        self._outdated = before.had_bad or moved or old is None or old.settings != dataset.settings
+        self._totals, self._all_scanned = before.totals, False
         self._warnings: list[str] = []
         self._notes: list[str] = []
 
     def run(self) -> BuildReport:
         tasks, report = self._plan.tasks, self._report
+        for shard, error in self._plan.errors.items():
+            self._note_bad(shard, error)
         workers = choose_workers(self._request.workers, len(tasks), sum(t.size for t in tasks))
-        scans = map_shards(_scan, ((self._rules(), task) for task in tasks), workers)
         with (
+            closing(map_shards(_scan, ((self._rules(), t) for t in tasks), workers)) as scans,
             progress_bar(f"Scanning {report.dataset}", len(tasks)) as step,
             saving(self._commit) as save,
         ):
@@ -101,12 +125,17 @@ class _Build:
                     report.scanned += any(part.index for part in scan.parts.values())
                     save(scan)
                 else:
-                    report.bad[scan.shard] = scan.error
-                    # Its old rows are no longer in the file.
-                    self._removed += [scan.shard] if scan.is_new and self._request.skip_bad else []
+                    self._note_bad(scan.shard, scan.error)
                 step()
+            self._all_scanned = True
         self._finish()
         return report
+
+    def _note_bad(self, shard: str, error: ShardcatError) -> None:
+        self._report.bad[shard] = str(error)
+        # Its old rows cannot be read any more. But a disk's failure may pass, and erases nothing.
+        if self._request.skip_bad and not isinstance(error, UnreadableError):
+            self._removed.append(shard)
 
     def _rules(self) -> Rules:
         s = self._dataset.settings
@@ -133,44 +162,58 @@ class _Build:
         if not scans and (fits_none or not (self._outdated or self._removed or bad)):
             return
         with store.writing(self._db) as connection:
-            dataset, recount = self._current(connection)
+            dataset, counted = self._current(connection)
             recipe = recipe_of(dataset.settings)
             touched = commit.write_scans(connection, dataset, scans, recipe, self._removed)
-            for name in (*self._request.index, *self._request.payload):
-                if not dataset.column(name):
-                    names = [column.name for column in dataset.columns]
-                    raise unknown("column", name, f"The dataset {dataset.name!r}", names)
+            commit.drop_unused_roots(connection, dataset)
+            if self._all_scanned:
+                self._check_named(dataset)
+            else:
+                dataset.settings = _met_so_far(dataset)
+            recount = counted != views.expression(dataset, "tokens")
             self._notes = commit.publish(
                 connection, self._db, dataset, None if recount else touched
             )
-            connection.execute(f"DELETE FROM _index.bad_shards WHERE dataset_id = {dataset.id}")
-            rows: list[dict[str, object]] = [
-                {"dataset_id": dataset.id, "shard": _text(shard), "error": _text(error)}
-                | {"path": _text(self._plan.paths[shard])}
-                for shard, error in self._report.bad.items()
-            ]
-            records.insert_rows(connection, "bad_shards", rows)
+            self._write_bad(connection, dataset)
+            self._totals = _totals(connection, dataset.name)
         self._start_over, self._removed = False, []
 
-    def _current(self, connection: Connection) -> tuple[Dataset, bool]:
-        """The dataset as the catalog has it now, under this build's settings."""
+    def _current(self, connection: Connection) -> tuple[Dataset, str | None]:
+        """The catalog's dataset under this build's settings, and what its token totals sum."""
         wanted = self._dataset
         old = records.load_datasets(connection, self._db).get(wanted.name)
         if old and self._start_over:
-            if not self._request.replace and not set(old.settings.paths) <= set(
-                wanted.settings.paths
-            ):
-                raise ShardcatError(f"Another build has just made {wanted.name!r}. Run this again.")
             commit.drop_dataset(connection, old)
         if old is None or self._start_over:
             dataset = replace(wanted, columns=[])
             commit.create_dataset(connection, dataset)
-            return dataset, False
-        kept = {name: root for name, root in old.roots.items() if name == annotation_root(old)}
-        dataset = replace(old, settings=wanted.settings, roots=wanted.roots | kept)
+            return dataset, None
+        dataset = replace(old, settings=wanted.settings, roots=old.roots | wanted.roots)
         if dropped := old.settings.sidecars.keys() - wanted.settings.sidecars.keys():
             commit.drop_parts(connection, dataset, dropped)
-        return dataset, bool(dropped) or old.settings.tokens != wanted.settings.tokens
+        return dataset, None if dropped else views.expression(old, "tokens")
+
+    def _check_named(self, dataset: Dataset) -> None:
+        for name in (*self._request.index, *self._request.payload):
+            if (column := dataset.column(name)) is None:
+                names = [column.name for column in dataset.columns]
+                raise unknown("column", name, f"The dataset {dataset.name!r}", names)
+            if (
+                column.part in dataset.annotations
+                and column.payload != dataset.settings.payload[name]
+            ):
+                self._warnings.append(
+                    f"{name!r} is an annotation. It changes place with `catalog annotate --redo`."
+                )
+
+    def _write_bad(self, connection: Connection, dataset: Dataset) -> None:
+        connection.execute(f"DELETE FROM _index.bad_shards WHERE dataset_id = {dataset.id}")
+        rows: list[dict[str, object]] = [
+            {"dataset_id": dataset.id, "shard": _text(shard), "error": _text(error)}
+            | {"path": _text(self._plan.paths[shard])}
+            for shard, error in self._report.bad.items()
+        ]
+        records.insert_rows(connection, "bad_shards", rows)
 
     def _finish(self) -> None:
         report = self._report
@@ -189,11 +232,18 @@ class _Build:
                 errors[0] + more + (rest if len(errors) < len(self._plan.paths) else "")
             )
         warn_all([f"Skipped: {error}" for error in errors])
-        with store.reading(self._db) as connection:
-            totals = "SELECT shards, rows, tokens FROM datasets WHERE dataset = ?"
-            report.shards, report.rows, report.tokens = connection.execute(
-                totals, [report.dataset]
-            ).fetchall()[0]
+        report.shards, report.rows, report.tokens = self._totals
+
+
+def _met_so_far(dataset: Dataset) -> Settings:
+    """The settings, less those for columns that a later shard may yet bring."""
+    settings, names = dataset.settings, {column.name for column in dataset.columns}
+    return replace(
+        settings,
+        tokens=settings.tokens if settings.tokens in names else None,
+        domain=settings.domain if settings.domain in names else None,
+        payload={name: choice for name, choice in settings.payload.items() if name in names},
+    )
 
 
 def _scan(job: tuple[Rules, ShardTask]) -> ShardScan:

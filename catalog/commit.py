@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -35,10 +36,15 @@ def drop_dataset(connection: Connection, dataset: Dataset) -> None:
     records.forget_dataset(connection, dataset)
 
 
+def claim_dataset(db: Path, name: str) -> AbstractContextManager[None]:
+    """A build acts on a plan that it made earlier, so builds and drops of a dataset take turns."""
+    return store.claim(db, f"changes to {name!r}")
+
+
 def remove_dataset(db: Path, name: str) -> None:
     with store.reading(db) as connection:
         records.load_dataset(connection, db, name)
-    with store.writing(db) as connection:
+    with claim_dataset(db, name), store.writing(db) as connection:
         drop_dataset(connection, records.load_dataset(connection, db, name))
         views.write_samples_view(connection, records.load_datasets(connection, db).values())
 
@@ -54,6 +60,13 @@ def drop_parts(connection: Connection, dataset: Dataset, parts: Collection[str])
         f"(SELECT shard_id FROM _index.shards WHERE dataset_id = {dataset.id})",
         [list(parts)],
     )
+
+
+def drop_unused_roots(connection: Connection, dataset: Dataset) -> None:
+    settings = dataset.settings
+    used = {root for (root,) in connection.sql("SELECT DISTINCT root FROM _index.files").fetchall()}
+    used |= {dataset.name, *(p.root for p in (*settings.paths, *settings.sidecars.values()))}
+    dataset.roots = {name: root for name, root in dataset.roots.items() if name in used}
 
 
 def write_scans(

@@ -5,8 +5,9 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future
+from pickle import PicklingError
 from typing import TypeVar
 
 from loaders.errors import ShardcatError, UsageError
@@ -31,8 +32,11 @@ def choose_workers(workers: int | None, tasks: int, size: int) -> int:
 
 def map_shards(
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
-) -> Iterator[Result]:
-    """Results in the order of `tasks`, which is consumed only a little ahead of them."""
+) -> Generator[Result, None, None]:
+    """Results in the order of `tasks`, which is consumed only a little ahead of them.
+
+    Closing the generator stops the workers.
+    """
     if workers == 1:
         yield from map(function, tasks)
         return
@@ -52,6 +56,11 @@ def map_shards(
         raise ShardcatError(
             "A worker process died, perhaps for lack of memory. Finished shards are kept: "
             "run the command again with fewer --workers."
+        ) from error
+    except PicklingError as error:
+        raise ShardcatError(
+            "The work cannot be sent to other processes, as it holds something that does not "
+            "pickle. Pass --workers 1, or give a class for each worker to make."
         ) from error
     finally:
         pool.shutdown(kill_workers=True)

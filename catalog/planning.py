@@ -1,9 +1,8 @@
 """Compare a dataset's paths with the catalog, to find the shards that need work. Opens none."""
 
+import json
 import os
 from dataclasses import dataclass, field, replace
-
-import msgspec
 
 from catalog import sidecars
 from catalog.discovery import Target, find_shards, natural_key
@@ -13,6 +12,7 @@ from catalog.scanning import PartTask, Place, ShardTask
 from catalog.store import Connection
 from loaders import formats
 from loaders.errors import ShardcatError, reason
+from loaders.fileset import UnreadableError
 from loaders.storage import Stamp
 
 
@@ -20,6 +20,7 @@ from loaders.storage import Stamp
 class KnownFile:
     root: str
     path: str
+    format: str
     stamp: Stamp
     recipe: str
 
@@ -36,7 +37,7 @@ class Plan:
     tasks: list[ShardTask] = field(default_factory=list)
     paths: dict[str, str] = field(default_factory=dict)
     """Of all shards found."""
-    errors: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, ShardcatError] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     may_keep: bool = False
     """Whether any shard that was found could be the one that the catalog has."""
@@ -45,21 +46,19 @@ class Plan:
 def load_known(connection: Connection, dataset_id: int) -> dict[str, KnownShard]:
     """A dataset's shards by name, in their order."""
     known: dict[str, KnownShard] = {}
-    for shard, shard_id, rows, part, root, path, *stamp, recipe in connection.sql(
-        "SELECT shard, shard_id, rows, part, root, path, size, mtime_ns, hash, recipe "
+    for shard, shard_id, rows, part, root, path, kind, *stamp, recipe in connection.sql(
+        "SELECT shard, shard_id, rows, part, root, path, format, size, mtime_ns, hash, recipe "
         f"FROM _index.shards JOIN _index.files USING (shard_id) WHERE dataset_id = {dataset_id} "
         "ORDER BY shard_index"
     ).fetchall():
         files = known.setdefault(shard, KnownShard(shard_id, rows, {})).files
-        files[part] = KnownFile(root, path, Stamp(*stamp), recipe)
+        files[part] = KnownFile(root, path, kind, Stamp(*stamp), recipe)
     return known
 
 
 def recipe_of(settings: Settings) -> str:
     """The settings that change a file's index without changing its rows."""
-    if not settings.payload and not settings.sidecars_only:
-        return ""
-    return msgspec.json.encode([settings.payload, settings.sidecars_only], order="sorted").decode()
+    return json.dumps(settings.payload, sort_keys=True) if settings.payload else ""
 
 
 def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target]) -> Plan:
@@ -70,7 +69,6 @@ def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target
     plan = Plan(paths={shard: place.path for shard, place in places.items()})
     plan.missing = [shard for shard in known if shard not in places]
     pairs = {part: sidecars.pair(part, targets[part], extras[part], plan.paths) for part in targets}
-    recipe = recipe_of(settings)
     for shard in sorted(places, key=natural_key):
         parts = {"": places[shard]}
         try:
@@ -78,9 +76,9 @@ def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target
                 if isinstance(found := pairs[part][shard], ShardcatError):
                     raise found
                 parts[part] = place_of(dataset, pattern, found)
-            _compare(plan, shard, parts, known.get(shard), recipe)
+            _compare(plan, shard, parts, known.get(shard), settings)
         except ShardcatError as error:
-            plan.errors[shard] = str(error)
+            plan.errors[shard] = error
             plan.may_keep |= shard in known
     return plan
 
@@ -105,6 +103,9 @@ def _find(
         or formats.by_name(path) == "npy"
     }
     names = {(s.files[""].root, s.files[""].path): shard for shard, s in known.items()}
+    # A name stays with its shard for as long as the shard's root is searched.
+    searched = {pattern.root for pattern in settings.paths}
+    reserved = {shard for (root, _), shard in names.items() if root in searched}
     places: dict[str, Place] = {}
     loose: dict[str, list[str]] = {}
     seen, required = set(), set(given)
@@ -122,10 +123,9 @@ def _find(
             place = place_of(dataset, pattern, path)
             shard = names.get((place.root, place.relative))
             if shard is None:
-                clash = place.relative in places or (
-                    place.relative in known and place.root != dataset.name
-                )
-                shard = f"{place.root}/{place.relative}" if clash else place.relative
+                shard = place.relative
+                while shard in places or shard in reserved:
+                    shard = f"{place.root}/{shard}"
             places[shard] = place
     return {
         shard: replace(place, images=tuple(sorted(loose.get(place.path, ()), key=natural_key)))
@@ -141,9 +141,11 @@ def _nothing_at(target: Target) -> ShardcatError:
 
 
 def _compare(
-    plan: Plan, shard: str, places: dict[str, Place], known: KnownShard | None, recipe: str
+    plan: Plan, shard: str, places: dict[str, Place], known: KnownShard | None, settings: Settings
 ) -> None:
-    parts, size, unchanged = {}, 0, True
+    if known and settings.format not in (None, known.files[""].format):
+        known = None  # Read as another format, it has other rows.
+    parts, size, unchanged, recipe = {}, 0, True, recipe_of(settings)
     for part, place in places.items():
         try:
             "".join((place.path, *place.images)).encode()
@@ -154,12 +156,13 @@ def _compare(
                 f"The name of {shown}, or of a file in it, is not UTF-8. Rename it."
             ) from None
         except OSError as error:
-            raise ShardcatError(
+            raise UnreadableError(
                 f"Cannot read {place.path}: {reason(error)}. Restore it."
             ) from error
         was = known.files.get(part) if known else None
         moved = was is not None and (was.root, was.path) != (place.root, place.relative)
         redo = was is None or was.recipe != recipe or (moved and bool(part))
+        redo |= was is not None and not was.stamp.hash and not settings.sidecars_only
         parts[part] = PartTask(place, was.stamp if was else None, redo)
         if was is None or redo or moved or not now.looks_like(was.stamp):
             unchanged, size = False, size + now.size

@@ -82,6 +82,10 @@ class Dataset:
     def table(self) -> str:
         return f"_index.rows_{self.id}"
 
+    @property
+    def annotations(self) -> set[str]:
+        return {column.part for column in self.columns} - {"", *self.settings.sidecars}
+
     def column(self, name: str) -> Column | None:
         return next((column for column in self.columns if column.name == name), None)
 

@@ -96,6 +96,10 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
             )
     if old is None and not request.paths:
         raise ShardcatError(f"There is no dataset {name!r} to update. Give the path of its shards.")
+    if old and (both := request.sidecars.keys() & old.annotations):
+        raise ShardcatError(
+            f"The dataset {name!r} has an annotation {min(both)!r}. Give the sidecar another name."
+        )
     if old is None or request.replace:
         roots = {name: Root(name, name, request.root, "")}
         dataset = Dataset(old.id if old else 0, name, Settings(), roots, [])
@@ -103,9 +107,11 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
         dataset = replace(old, roots=dict(old.roots))
     taken = {root for other in others for root in other.roots}
     before = dataset.settings
-    paths = [_pattern(dataset, target, name, taken) for target in _new_paths(request, dataset)]
+    # Only roots that hold shards may hold more: a shard's name must not depend on a sidecar's root.
+    shard_roots = {name, *(pattern.root for pattern in before.paths)}
+    paths = [_pattern(dataset, t, name, shard_roots, taken) for t in _new_paths(request, dataset)]
     sidecars = {
-        part: _pattern(dataset, target, f"{name}.{part}", taken)
+        part: _pattern(dataset, target, f"{name}.{part}", shard_roots, taken)
         for part, target in request.sidecars.items()
     }
     dataset.settings = Settings(
@@ -148,10 +154,10 @@ def _new_paths(request: Request, dataset: Dataset) -> list[Target]:
     return new
 
 
-def _pattern(dataset: Dataset, target: Target, new_root: str, taken: set[str]) -> Pattern:
+def _pattern(
+    dataset: Dataset, target: Target, new_root: str, shard_roots: set[str], taken: set[str]
+) -> Pattern:
     usable = (root for root in dataset.roots.values() if root.name != annotation_root(dataset))
-    # Only roots that hold shards may hold more: a shard's name must not depend on a sidecar's root.
-    shard_roots = {dataset.name, *(pattern.root for pattern in dataset.settings.paths)}
     root = next(
         (
             root

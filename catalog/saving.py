@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from catalog.scanning import ShardScan
+from catalog.store import LockedError
 from loaders.errors import ShardcatError
 
 _MOST_BYTES = 96 << 20
@@ -29,8 +30,15 @@ def saving(commit: Callable[[list[ShardScan]], None]) -> Iterator[Callable[[Shar
         arrays = (field.values for index in indexes for field in index.fields.values())
         size += 24 * scan.rows + sum(array.get_total_buffer_size() for array in arrays)
         if size > _MOST_BYTES or time.monotonic() > due:
-            scans, pending, size = pending, [], 0
-            commit(scans)
+            scans, pending = pending, []
+            try:
+                commit(scans)
+                size = 0
+            except LockedError:
+                # Someone's query should not end a long scan while there is room to go on.
+                if size > _MOST_BYTES:
+                    raise
+                pending = scans
             now = time.monotonic()
             due = now + min(now - started, _MOST_SECONDS)
 

@@ -1,7 +1,7 @@
 """The work of a build on one shard. It touches no database, so it can run anywhere."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from catalog.indexing import FileIndex, index_file
 from loaders import formats, storage
@@ -48,6 +48,11 @@ class ShardTask:
     rows: int | None
     size: int
 
+    def afresh(self) -> "ShardTask":
+        """The same files, as a shard that the catalog has never seen."""
+        parts = {part: PartTask(todo.place, None, True) for part, todo in self.parts.items()}
+        return replace(self, parts=parts, rows=None)
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -86,7 +91,7 @@ class ShardScan:
     """It is new or has changed, and so gets a new id."""
     parts: dict[str, PartScan] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    error: str | None = None
+    error: ShardcatError | None = None
 
 
 def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
@@ -96,9 +101,12 @@ def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
         for part, todo in task.parts.items():
             with reading(todo.place.path, "a shard" if not part else "a sidecar"):
                 _scan_part(rules, part, todo, scan)
+        if _has_new_count(task, scan):
+            return scan_shard(rules, task.afresh())
         _count_rows(task, scan)
     except ShardcatError as error:
-        scan.error, scan.parts = str(error), {}
+        # A copy, since the traceback would keep the file mapped.
+        scan.error, scan.parts = type(error)(str(error)), {}
     return scan
 
 
@@ -109,7 +117,9 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     if before and same and not todo.redo:
         scan.parts[part] = PartScan(todo.place, before)
         return
-    if not part and rules.sidecars_only and not todo.place.images:
+    # A shard that has been scanned may only have a new time, which takes a look to tell.
+    may_be_same = before is not None and bool(before.hash) and before.size == stamp.size
+    if not part and rules.sidecars_only and not todo.place.images and not may_be_same:
         name = rules.format or formats.by_name(path)
         if name is None:
             raise ShardcatError(f"The name of {path} does not tell its format. Pass --format.")
@@ -139,6 +149,13 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
         file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
     scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index)
     scan.warnings += file.warnings
+
+
+def _has_new_count(task: ShardTask, scan: ShardScan) -> bool:
+    """Whether a mended sidecar contradicts the count that an unopened shard was given."""
+    before = task.parts[""].before
+    counts = {part.index.rows for part in scan.parts.values() if part.index} - {-1, task.rows}
+    return bool(counts) and not scan.is_new and before is not None and not before.hash
 
 
 def _count_rows(task: ShardTask, scan: ShardScan) -> None:

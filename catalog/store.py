@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ import duckdb
 
 from catalog import sqltext
 from catalog.sqltext import literal
+from loaders import storage
 from loaders.atomic import locked
 from loaders.cache import Cache
 from loaders.errors import ShardcatError, reason
@@ -26,37 +27,76 @@ _CONFIG: dict[str, Any] = {"storage_compatibility_version": "v1.4.0"}
 _WAIT_SECONDS = 5
 
 
+class LockedError(ShardcatError):
+    """Another process has the catalog, or is doing the same work. It may soon be done."""
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[Connection]:
     if not path.exists():
         raise ShardcatError(
             f"There is no catalog at {path}. Make one with `catalog build`, or pass --db."
         )
-    with _connected(path, read_only=True) as connection:
-        if not _version(connection, path):
+    with reading_if_built(path) as connection:
+        if connection is None:
             raise ShardcatError(f"{path} has no datasets yet. Add one with `catalog build`.")
         yield connection
 
 
 @contextmanager
+def reading_if_built(path: Path) -> Iterator[Connection | None]:
+    """None where there is no file, or a database with only the user's own tables."""
+    if not path.exists():
+        yield None
+        return
+    with _using(_open(path, read_only=True), f"read {path}") as connection:
+        yield connection if _version(connection, path) else None
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[Connection]:
     """One transaction, on a catalog that is created if need be. It shuts all others out."""
-    _create(path)
-    with _connected(path, read_only=False) as connection:
-        connection.begin()
-        for version in range(_version(connection, path) + 1, VERSION + 1):
-            for file in sorted((sqltext.FOLDER / "migrations").glob(f"{version:03}/*.sql")):
-                connection.execute(file.read_text(encoding="utf-8"))
-        yield connection
-        connection.commit()
+    with _new_file(path) as scratch:
+        opened = duckdb.connect(scratch, config=_CONFIG) if scratch else _open(path, False)
+        with _using(opened, f"write to {path}") as connection:
+            connection.begin()
+            for version in range(_version(connection, path) + 1, VERSION + 1):
+                for file in sorted((sqltext.FOLDER / "migrations").glob(f"{version:03}/*.sql")):
+                    connection.execute(file.read_text(encoding="utf-8"))
+            yield connection
+            connection.commit()
+            if scratch:
+                connection.execute("CHECKPOINT")  # Its log is not renamed with it.
 
 
-def exists(path: Path) -> bool:
-    """Whether there is a catalog to read, as opposed to no file or a user's own database."""
-    if not path.exists():
-        return False
-    with _connected(path, read_only=True) as connection:
-        return _version(connection, path) > 0
+@contextmanager
+def claim(path: Path, work: str) -> Iterator[None]:
+    """Be the only process that does `work` on this catalog, which stays open to all others."""
+    file = path.with_name(f".{path.name}.{storage.digest(work.lower())[:16]}.lock")
+    with ExitStack() as stack:
+        for last_try in _tries():
+            try:
+                descriptor = stack.enter_context(locked(file, wait=False))
+                stack.callback(file.unlink, missing_ok=True)
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, f"PID {os.getpid()} on {socket.gethostname()}".encode())
+                break
+            except BlockingIOError:
+                if last_try:
+                    raise LockedError(
+                        f"{path} is locked for {work} by {_claimant(file)}. "
+                        "Let that finish, then try again."
+                    ) from None
+            except OSError:
+                break  # If nothing can be written here, the commit will say so.
+        yield
+
+
+def _claimant(file: Path) -> str:
+    with suppress(OSError):
+        if holder := file.read_text(errors="replace"):
+            return holder
+    return "another process"
 
 
 def scalar(connection: Connection, sql: str, *parameters: object) -> Any:
@@ -71,21 +111,33 @@ def registered(connection: Connection, name: str, table: object) -> Iterator[Non
     connection.unregister(name)
 
 
-def _create(path: Path) -> None:
-    """DuckDB refuses a file whose header is unfinished, so a new one appears by rename."""
+@contextmanager
+def _new_file(path: Path) -> Iterator[Path | None]:
+    """Where to write a catalog that does not exist yet, or None if it does.
+
+    DuckDB refuses a file whose header is unfinished, so a new one appears by rename.
+    """
     if path.exists():
+        yield None
         return
+    guard, scratch = (path.with_name(f".{path.name}.{end}") for end in ("lock", "partial"))
+
+    def tidy() -> None:
+        for file in (scratch, Path(f"{scratch}.wal")):
+            file.unlink(missing_ok=True)
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        guard, scratch = (path.with_name(f".{path.name}.{end}") for end in ("lock", "partial"))
         with locked(guard):
             try:
-                scratch.unlink(missing_ok=True)
-                if not path.exists():
-                    duckdb.connect(scratch, config=_CONFIG).close()
+                tidy()
+                is_new = not path.exists()
+                yield scratch if is_new else None
+                if is_new:
+                    Path(f"{path}.wal").unlink(missing_ok=True)  # A deleted catalog's.
                     scratch.replace(path)
             finally:
-                scratch.unlink(missing_ok=True)
+                tidy()
                 guard.unlink()
     except (OSError, duckdb.Error) as error:
         raise ShardcatError(
@@ -107,8 +159,7 @@ def _version(connection: Connection, path: Path) -> int:
 
 
 @contextmanager
-def _connected(path: Path, read_only: bool) -> Iterator[Connection]:
-    connection = _wait_for(path, read_only)
+def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
     try:
         _configure(connection)
         yield connection
@@ -120,7 +171,7 @@ def _connected(path: Path, read_only: bool) -> Iterator[Connection]:
         ) from error
     except duckdb.Error as error:
         raise ShardcatError(
-            f"Cannot {'read' if read_only else 'write to'} {path}: {reason(error)}. "
+            f"Cannot {purpose}: {reason(error)}. "
             "What it held before is unchanged. Check its disk, and run the command again."
         ) from error
     finally:
@@ -128,11 +179,20 @@ def _connected(path: Path, read_only: bool) -> Iterator[Connection]:
             connection.close()
 
 
-def _wait_for(path: Path, read_only: bool) -> Connection:
+def _tries() -> Iterator[bool]:
+    """Paces the attempts at a lock, and says of each whether it should be the last."""
     patience = size_setting("SHARDCAT_LOCK_WAIT")
     deadline = time.monotonic() + (_WAIT_SECONDS if patience is None else patience)
-    _check_is_duckdb(path)
     while True:
+        yield time.monotonic() >= deadline
+        time.sleep(0.05)
+
+
+def _open(path: Path, read_only: bool) -> Connection:
+    _check_is_duckdb(path)
+    tries = _tries()
+    while True:
+        last_try = next(tries)
         try:
             return duckdb.connect(path, read_only=read_only, config=_CONFIG)
         except duckdb.Error as error:
@@ -142,11 +202,10 @@ def _wait_for(path: Path, read_only: bool) -> Connection:
                     f"Cannot open {path}{'' if read_only else ' for writing'}: {reason(error)}. "
                     "Check its permissions, or pass another --db."
                 ) from error
-            if time.monotonic() > deadline:
-                raise ShardcatError(
+            if last_try:
+                raise LockedError(
                     f"{path} is locked by {holder}. Close that or let it finish, then try again."
                 ) from error
-        time.sleep(0.05)
 
 
 def _check_is_duckdb(path: Path) -> None:
