@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import pyarrow as pa
@@ -66,14 +67,38 @@ def choose_recipe(
             raise UsageError(
                 f"--function is {function!r}. Give MODULE:NAME, as in score.py:quality."
             )
-        label, make = function, partial(_load_function, function, os.getcwd())
-    else:
-        named: Any = getattr(function, "func", function)
-        named = named if hasattr(named, "__qualname__") else type(named)
-        label, make = f"{named.__module__}:{named.__qualname__}", partial(_instance, function)
-        if named.__name__ == "<lambda>":
-            label += f"@{storage.digest(named.__code__.co_code, named.__code__.co_consts)}"
-    return Recipe(name or label.rpartition(":")[2], f"function {label}", make, None, name)
+        make = partial(_load_function, function, os.getcwd())
+        return Recipe(name or function.rpartition(":")[2], f"function {function}", make, None, name)
+    return _callable_recipe(function, name)
+
+
+def _callable_recipe(function: Callable[..., Any], name: str | None) -> Recipe:
+    if not callable(function):
+        raise UsageError(f"function is {function!r}. Give a function, a class or MODULE:NAME.")
+    named: Any = function.func if isinstance(function, partial) else function
+    named = named if hasattr(named, "__qualname__") else type(named)
+    label = named.__qualname__
+    if named.__name__ == "<lambda>":
+        label += f"@{_code_digest(named.__code__)}"
+    text = f"function {named.__module__}:{label}"
+    if isinstance(function, partial):
+        # Other values have no spelling that lasts from run to run.
+        given = (*enumerate(function.args), *sorted(function.keywords.items()))
+        plain = (f"{k}={v!r}" for k, v in given if isinstance(v, str | int | float | None))
+        text += f"({', '.join(plain)})"
+    return Recipe(name or label, text, partial(_instance, function), None, name)
+
+
+def _code_digest(code: CodeType) -> str:
+    """What tells one lambda from another, in any process."""
+
+    def spelled(constant: object) -> object:
+        if isinstance(constant, CodeType):
+            return _code_digest(constant)
+        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+
+    constants = list(map(spelled, code.co_consts))
+    return storage.digest(code.co_code, code.co_names, constants)[:12]
 
 
 def _join_recipe(path: str, on: str, name: str | None) -> Recipe:
@@ -92,13 +117,14 @@ def _instance(function: Any) -> BatchFunction:
 
 def _load_function(spelled: str, folder: str) -> BatchFunction:
     source, _, name = spelled.rpartition(":")
-    if folder not in sys.path:
-        sys.path.append(folder)
+    path = os.path.join(folder, source)
+    # As when Python runs a file, the modules beside it can be imported.
+    for place in (folder, os.path.dirname(path)):
+        if place not in sys.path:
+            sys.path.append(place)
     try:
         if source.endswith(".py"):
-            found = runpy.run_path(
-                os.path.join(folder, source), run_name=formats.split_name(source)[0]
-            )
+            found = runpy.run_path(path, run_name=formats.split_name(source)[0])
         else:
             importlib.invalidate_caches()
             found = vars(importlib.import_module(source))

@@ -1,6 +1,7 @@
 """Find the shards that lack an annotation, compute it, and commit as results arrive."""
 
 import uuid
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,14 +9,16 @@ from catalog import commit, records, store
 from catalog.annotate.recipes import Recipe
 from catalog.annotate.worker import Job, annotate_shard, forget_function
 from catalog.parallel import choose_workers, map_shards
-from catalog.planning import load_known
 from catalog.progress import log, progress_bar, warn_all
 from catalog.records import Dataset
 from catalog.request import annotation_root
 from catalog.saving import saving
 from catalog.scanning import Place, ShardScan
+from catalog.store import Connection
 from loaders import storage
+from loaders.cache import Cache
 from loaders.errors import ShardcatError, UsageError, unknown
+from loaders.fileset import UnreadableError
 from loaders.roots import Root
 from loaders.streaming import Shard
 from loaders.units import plural
@@ -36,28 +39,32 @@ def annotate(
 ) -> AnnotateReport:
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
+    with store.claim(db, f"the annotation {recipe.part!r} of {name!r}"):
+        try:
+            return _annotate(db, name, recipe, batch_size, redo, workers)
+        finally:
+            forget_function()
+
+
+def _annotate(
+    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: int | None
+) -> AnnotateReport:
     with store.reading(db) as connection:
         dataset = records.load_dataset(connection, db, name)
-        known = load_known(connection, dataset.id)
+        versions = _versions(connection, dataset, recipe.part)
         shards = [s for s in records.load_shards(connection, {name: dataset}) if s.rows]
         catalog_id = store.scalar(connection, "SELECT catalog_id FROM _index.meta")
     _check(dataset, recipe, shards)
-    done = {
-        shard: s.files[recipe.part].recipe for shard, s in known.items() if recipe.part in s.files
-    }
-    # The part after `#` sets one computation apart from the next, whose files must not replace it.
-    version = next(iter(done.values()), f"{recipe.text}#")
-    if redo or version.rpartition("#")[0] != recipe.text:
-        version, done = f"{recipe.text}#{uuid.uuid4().hex}", {}
+    version = _choose_version(recipe, next(iter(versions), ""), redo)
+    resumed, own = version in versions, _own(dataset, recipe.part)
     root = dataset.roots.get(annotation_root(dataset)) or Root(
         annotation_root(dataset), name, f"{db}.annotations", ""
     )
-    run, payload = uuid.uuid4().hex, {c.field: c.payload for c in _own(dataset, recipe) if done}
-    decided = {name: choice for name, choice in payload.items() if choice is not None}
-    todo = [shard for shard in shards if shard.name not in done or _is_lost(shard, recipe.part)]
-    report = AnnotateReport(
-        name, [c.name for c in _own(dataset, recipe)], 0, len(shards) - len(todo)
-    )
+    run, decided = uuid.uuid4().hex, dict(dataset.settings.payload)
+    decided |= {c.field: c.payload for c in own if resumed and c.payload is not None}
+    todo = [shard for shard in shards if not (resumed and _keep_result(shard, recipe.part))]
+    ids = {shard.name: shard.id for shard in todo}
+    report = AnnotateReport(name, [column.name for column in own], 0, len(shards) - len(todo))
 
     def job(shard: Shard) -> Job:
         relative = (
@@ -71,34 +78,53 @@ def annotate(
 
     def save(scans: list[ShardScan]) -> None:
         if scans:
-            ids = {scan.shard: known[scan.shard].id for scan in scans}
             report.columns = _commit(db, name, root, recipe.part, version, scans, ids)
 
     size = sum(shard.entries[""].stamp.size for shard in todo)
     count = 1 if recipe.in_process else choose_workers(workers, len(todo), size)
     empty = 0
-    try:
-        with progress_bar(f"Annotating {name}", len(todo)) as step, saving(save) as add:
-            for scan, shard in zip(
-                map_shards(annotate_shard, map(job, todo), count), todo, strict=True
-            ):
-                if any(decided.setdefault(*choice) != choice[1] for choice in _choices(scan)):
-                    scan = annotate_shard(
-                        job(shard)
-                    )  # The sidecar exists, and is only indexed anew.
-                add(scan)
-                report.annotated += 1
-                empty += _empty_rows(scan)
-                step()
-    finally:
-        forget_function()
+    with (
+        closing(map_shards(annotate_shard, map(job, todo), count)) as scans,
+        progress_bar(f"Annotating {name}", len(todo)) as step,
+        saving(save) as add,
+    ):
+        for scan, shard in zip(scans, todo, strict=True):
+            if any(decided.setdefault(*choice) != choice[1] for choice in _choices(scan)):
+                # The sidecar exists, and is only indexed anew.
+                scan = annotate_shard(job(shard))
+            add(scan)
+            report.annotated += 1
+            empty += _empty_rows(scan)
+            step()
     if empty and recipe.in_process:
         log.warning("The file has no value for %s; they hold NULL.", plural(empty, "row"))
     return report
 
 
-def _own(dataset: Dataset, recipe: Recipe) -> list[records.Column]:
-    return [column for column in dataset.columns if column.part == recipe.part]
+def _versions(connection: Connection, dataset: Dataset, part: str) -> list[str]:
+    """The version of the annotation that the catalog holds, if it holds one."""
+    sql = (
+        "SELECT DISTINCT recipe FROM _index.files JOIN _index.shards USING (shard_id) "
+        "WHERE part = ? AND dataset_id = ?"
+    )
+    return [version for (version,) in connection.execute(sql, [part, dataset.id]).fetchall()]
+
+
+def _choose_version(recipe: Recipe, current: str, redo: bool) -> str:
+    """The recipe's text, then `#` and a mark that keeps its files apart from other versions'."""
+    text = current.rpartition("#")[0]
+    if redo:
+        return f"{recipe.text}#{uuid.uuid4().hex}"
+    if text == recipe.text:
+        return current
+    if current:
+        log.warning("Replacing %r, which was the %s. --as keeps both.", recipe.part, text)
+    # Not random, so that a rerun finds the files of a run that was killed before any commit.
+    return f"{recipe.text}#{storage.digest(current)}"
+
+
+def _own(dataset: Dataset, part: str) -> list[records.Column]:
+    return [column for column in dataset.columns if column.part == part]
 
 
 def _check(dataset: Dataset, recipe: Recipe, shards: list[Shard]) -> None:
@@ -118,8 +144,19 @@ def _check(dataset: Dataset, recipe: Recipe, shards: list[Shard]) -> None:
             raise unknown("column", name, f"The dataset {dataset.name!r}", names)
 
 
-def _is_lost(shard: Shard, part: str) -> bool:
-    return not Path(shard.entries[part].file.path).exists()
+def _keep_result(shard: Shard, part: str) -> bool:
+    """Whether the shard has a whole result. A damaged one is removed, to be computed again."""
+    if (entry := shard.entries.get(part)) is None:
+        return False
+    try:
+        entry.check(Cache())
+    except UnreadableError:
+        raise
+    except ShardcatError:
+        with suppress(OSError):
+            Path(entry.file.path).unlink()
+        return False
+    return True
 
 
 def _choices(scan: ShardScan) -> list[tuple[str, bool]]:
@@ -150,16 +187,10 @@ def _commit(
         now = dict(connection.sql(f"SELECT shard, shard_id FROM {mine}").fetchall())
         # A build may have replaced a shard while its annotation was computed.
         scans = [scan for scan in scans if now.get(scan.shard) == ids[scan.shard]]
-        outdated = store.scalar(
-            connection,
-            "SELECT count(*) FROM _index.files WHERE part = ? AND recipe != ? "
-            f"AND shard_id IN (SELECT shard_id FROM {mine})",
-            part,
-            version,
-        )
+        outdated = any(other != version for other in _versions(connection, dataset, part))
         if outdated:
             commit.drop_parts(connection, dataset, [part])
         touched = commit.write_scans(connection, dataset, scans, version)
         notes = commit.publish(connection, db, dataset, None if outdated else touched)
     warn_all(notes)
-    return [column.name for column in dataset.columns if column.part == part]
+    return [column.name for column in _own(dataset, part)]

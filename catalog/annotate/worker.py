@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def _compute(job: Job) -> pa.Table:
         try:
             result = _made[job.run](batch.replace_schema_metadata(notes))
             results.append(named_columns(result, job.recipe.prefix, batch.num_rows))
+            _check_names(results[-1], shard, batch)
         except ShardcatError as error:
             raise type(error)(f"{where}: {error}") from error
         except Exception as error:
@@ -77,6 +79,15 @@ def _compute(job: Job) -> pa.Table:
         return one_table(results)
     except ShardcatError as error:
         raise ShardcatError(f"{shard.path}: {error}") from None
+
+
+def _check_names(names: Iterable[str], shard: Shard, batch: pa.RecordBatch) -> None:
+    taken = {*batch.schema.names, *(column.name for column in shard.dataset.columns)}
+    for name in taken.intersection(names):
+        raise ShardcatError(
+            f"the dataset {shard.dataset.name!r} already has a column {name!r}. "
+            "Name the annotation with --as."
+        )
 
 
 def _raised(error: Exception) -> str:

@@ -1,0 +1,85 @@
+"""A catalog that others hold, and commands that run at once."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from support import EVERYTHING, column, fetch, read_all, run, run_process, write_arrow
+
+from catalog import saving
+from loaders import ManifestDataset
+
+SESSION = "import duckdb, sys; c = duckdb.connect(sys.argv[1]); print(flush=True); sys.stdin.read()"
+
+
+@contextmanager
+def held(path):
+    """Another process with the catalog open for writing, as a shell has it."""
+    command = [sys.executable, "-c", SESSION, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as session:
+        session.stdout.readline()
+        yield session
+
+
+def test_holder_is_named_and_training_goes_on(cat, numbers, monkeypatch):
+    manifest = cat.manifest(EVERYTHING, "m")
+    with held(cat.path) as session:
+        for command in (["build", "data"], ["query", "FROM samples"], ["drop", "data"]):
+            assert f"PID {session.pid}" in run(*command).failed()
+        assert len(read_all(ManifestDataset(manifest))) == 12
+
+        monkeypatch.setenv("SHARDCAT_LOCK_WAIT", "60")
+        threading.Timer(0.2, session.stdin.close).start()
+        assert cat.build("data").rows == 12
+
+
+def test_long_work_outlasts_a_passing_holder(cat, numbers, monkeypatch):
+    monkeypatch.setattr(saving, "_FIRST_SECONDS", 0)
+    with ExitStack() as stack:
+
+        def slow(batch):
+            if batch["n"][0].as_py() == 0:
+                stack.enter_context(held(cat.path))
+            else:
+                stack.close()
+            return {"m": batch["n"]}
+
+        cat.annotate("data", function=slow)
+    assert column(cat, "SELECT sum(m) FROM samples") == [66]
+
+
+def test_others_work_during_an_annotation_but_its_twin_is_refused(cat, numbers):
+    def busy(batch):
+        if batch["n"][0].as_py() == 0:
+            twin = run("annotate", "data", "--hash", "text", "--as", "m")
+            assert f"PID {os.getpid()}" in twin.failed()
+            cat.annotate("data", hash="text")
+        if batch["n"][0].as_py() == 8:
+            write_arrow("data/s0.arrow", [{"n": 100}])
+            cat.build("data")
+        return batch["n"]
+
+    cat.annotate("data", function=busy, as_="m")
+
+    sql = "SELECT count(*), count(m), count(text_hash), bool_and(m = n) FROM samples"
+    assert fetch(cat, sql) == [(9, 8, 8, True)]
+
+
+@pytest.mark.parametrize("names", [("a", "a"), ("a", "b")])
+def test_two_first_builds_at_once(cat, names, monkeypatch):
+    monkeypatch.setenv("SHARDCAT_LOCK_WAIT", "60")
+    for n in range(50):
+        write_arrow(f"data/s{n}.arrow", [{"n": n}])
+
+    with ThreadPoolExecutor() as pool:
+        said = list(pool.map(lambda name: run_process("build", "data", "--name", name).ok(), names))
+
+    count = len(set(names))
+    assert sum("50 scanned" in line for line in said) == count
+    sql = "SELECT count(DISTINCT sample_id), count(*), max(shard_id) FROM samples"
+    assert fetch(cat, sql) == [(50 * count,) * 3]
+    assert sorted(os.listdir()) == ["catalog.duckdb", "data"]
