@@ -11,9 +11,9 @@ from catalog import indexable
 from catalog.parallel import choose_workers, map_shards
 from catalog.progress import progress_bar
 from loaders.cache import Cache
-from loaders.columns import Ints, is_list
+from loaders.columns import Ints, is_list, is_text
 from loaders.errors import RowError, ShardcatError, reason
-from loaders.fileset import FileSet, reading
+from loaders.fileset import FileSet
 from loaders.gather import plain_value
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
@@ -73,26 +73,50 @@ def verify(tasks: list[Task], deep: bool, workers: int | None) -> VerifyReport:
 
 def _verify_shard(deep: bool, task: Task) -> tuple[int, list[str]]:
     shard, chosen = task
-    problems, rows = [], 0
+    problems: list[str] = []
     for entry in shard.entries.values():
         try:
-            with reading(entry.file.path, entry.format):
-                entry.check(Cache(), trust_time=False)
+            entry.check(Cache(), trust_time=False)
         except ShardcatError as error:
             problems.append(str(error))
-    if deep and not problems:
-        try:
-            for batch in shard.batches(None, _BATCH_ROWS):
-                if chosen is not None:
-                    batch = batch.filter(np.isin(batch["sample_id"].to_numpy() & ROW_MASK, chosen))
-                rows += batch.num_rows
-                problems += _decode(shard, batch)
-        except ShardcatError as error:
+    if problems or not deep:
+        return 0, problems
+    wanted, rows = np.full(shard.rows, chosen is None), 0
+    if chosen is not None:
+        wanted[chosen] = True
+
+    def bad_row(row: int, error: RowError) -> None:
+        if wanted[row]:
             problems.append(str(error))
+
+    try:
+        for batch in shard.batches(None, _BATCH_ROWS, bad_row):
+            if chosen is not None:
+                batch = batch.filter(wanted[batch["sample_id"].to_numpy() & ROW_MASK])
+            rows += batch.num_rows
+            problems += _check_text(shard, batch) or _decode_images(shard, batch)
+    except ShardcatError as error:
+        problems.append(str(error))
     return rows, problems
 
 
-def _decode(shard: Shard, batch: pa.RecordBatch) -> list[str]:
+def _check_text(shard: Shard, batch: pa.RecordBatch) -> list[str]:
+    """Arrow maps text without looking at it, so damage shows only in a full validation."""
+    problems = []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if is_text(column.type):
+            try:
+                column.validate(full=True)
+            except pa.ArrowException as error:
+                first = batch["sample_id"][0].as_py() & ROW_MASK
+                problems.append(
+                    f"{shard.path} has damaged text in {name!r}, at or after row {first:,}: "
+                    f"{reason(error)}. Repair or replace the file."
+                )
+    return problems
+
+
+def _decode_images(shard: Shard, batch: pa.RecordBatch) -> list[str]:
     from loaders.images import Decoder
 
     kinds = {column.name: column.kind for column in shard.dataset.columns}

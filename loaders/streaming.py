@@ -1,6 +1,6 @@
 """Read one whole shard in order, with its sidecars, as Arrow. It bypasses the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,12 @@ from loaders.formats.base import RecordFormat, transposed
 from loaders.manifest.header import ColumnInfo, DatasetInfo
 from loaders.naming import row_name
 from loaders.widening import from_python
+
+BadRow = Callable[[int, RowError], None]
+
+
+def _refuse(row: int, error: RowError) -> None:
+    raise error
 
 
 @dataclass(frozen=True)
@@ -35,14 +41,19 @@ class Shard:
     def path(self) -> str:
         return self.entries[""].file.path
 
-    def batches(self, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        """Batches of `rows` rows with `sample_id` and these columns, or all. Images stay bytes."""
+    def batches(
+        self, names: Sequence[str] | None, rows: int, bad_row: BadRow = _refuse
+    ) -> Iterator[pa.RecordBatch]:
+        """Batches of `rows` rows with `sample_id` and these columns, or all. Images stay bytes.
+
+        A row that does not parse goes to `bad_row`. If that returns, the row holds nulls.
+        """
         known = self.dataset.columns
         wanted = [column for column in known if names is None or column.name in names]
         unknown = set(names or ()) - {"sample_id", *(column.name for column in known)}
         open_ended = self.dataset.unscanned and (names is None or bool(unknown))
         parts = [
-            _part_batches(entry, columns, rows, open_ended and not part)
+            _part_batches(entry, columns, rows, open_ended and not part, bad_row)
             for part, entry in self.entries.items()
             if (columns := [column for column in wanted if column.part == part])
             or (open_ended and not part)
@@ -76,7 +87,7 @@ def entry_batches(entry: Entry, fields: list[str] | None, rows: int) -> Iterator
 
 
 def _part_batches(
-    entry: Entry, columns: list[ColumnInfo], rows: int, everything: bool
+    entry: Entry, columns: list[ColumnInfo], rows: int, everything: bool, bad_row: BadRow
 ) -> Iterator[dict[str, pa.Array]]:
     names = {column.field: column.name for column in columns}
     fields = None if everything else list(names)
@@ -84,13 +95,13 @@ def _part_batches(
     for number, batch in enumerate(entry_batches(entry, fields, rows)):
         if isinstance(module, RecordFormat):
             parsed: list[dict[str, Any]] = []
-            try:
-                parsed.extend(module.parse(r, fields, entry.file) for r in batch[0].to_pylist())
-            except (ValueError, RowError) as error:
-                raise RowError(
-                    f"{entry.file.path} row {number * rows + len(parsed):,} cannot be read: "
-                    f"{reason(error)}. Repair it."
-                ) from error
+            for row, record in enumerate(batch[0].to_pylist(), number * rows):
+                try:
+                    parsed.append(module.parse(record, fields, entry.file))
+                except (ValueError, OverflowError, RowError) as error:
+                    problem = f"{entry.where(row)} cannot be read: {reason(error)}. Repair it."
+                    bad_row(row, RowError(problem))
+                    parsed.append({})
             arrays = {name: to_arrow(values) for name, values in transposed(parsed, fields).items()}
         else:
             arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -99,10 +110,11 @@ def _part_batches(
 
 def to_arrow(values: list[Any]) -> pa.Array:
     """Parsed values, which may be numpy arrays, as Arrow."""
-    if any(isinstance(value, np.ndarray) for value in values):
-        if all(value is None or value.ndim == 1 for value in values):
+    if arrays := [value for value in values if isinstance(value, np.ndarray)]:
+        alike = all(a.ndim == 1 and a.dtype == arrays[0].dtype and a.dtype.isnative for a in arrays)
+        if alike and arrays[0].dtype.kind in "biuf":
             return pa.array(values)
-        values = [value if value is None else value.tolist() for value in values]
+        values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
     return from_python(values)
 
 
