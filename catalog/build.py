@@ -168,6 +168,7 @@ class _Build:
             commit.drop_unused_roots(connection, dataset)
             if self._all_scanned:
                 self._check_named(dataset)
+                self._forget_lost_columns(dataset)
             else:
                 dataset.settings = _met_so_far(dataset)
             recount = counted != views.expression(dataset, "tokens")
@@ -205,6 +206,20 @@ class _Build:
                 self._warnings.append(
                     f"{name!r} is an annotation. It changes place with `catalog annotate --redo`."
                 )
+
+    def _forget_lost_columns(self, dataset: Dataset) -> None:
+        """A remembered --tokens or --domain may name a column that went with the old shards."""
+        was, met = dataset.settings, _met_so_far(dataset)
+        tokens, domain = self._request.tokens or met.tokens, self._request.domain or met.domain
+        dataset.settings = replace(was, tokens=tokens, domain=domain)
+        self._warnings += [
+            f"The dataset {dataset.name!r} has no column {then!r} now. Pass {flag} when it has."
+            for flag, then, now in (
+                ("--tokens", was.tokens, tokens),
+                ("--domain", was.domain, domain),
+            )
+            if then != now
+        ]
 
     def _write_bad(self, connection: Connection, dataset: Dataset) -> None:
         connection.execute(f"DELETE FROM _index.bad_shards WHERE dataset_id = {dataset.id}")

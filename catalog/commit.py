@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -197,7 +196,7 @@ def _update_rows(
 def _write_files(connection: Connection, scans: list[tuple[int, ShardScan]], recipe: str) -> None:
     def stamped(shard_id: int, part: str, found: PartScan) -> dict[str, object]:
         place = {"root": found.place.root, "path": found.place.relative}
-        return {"shard_id": shard_id, "part": part} | place | asdict(found.stamp)
+        return {"shard_id": shard_id, "part": part} | place | vars(found.stamp)
 
     files = [(at, part, found) for at, scan in scans for part, found in scan.parts.items()]
     same = "WHERE f.shard_id = n.shard_id AND f.part = n.part"

@@ -63,7 +63,8 @@ class Entry:
                 raise self._changed("it has a new modification time")
         elif not trust_time:
             if not same_hash():
-                raise self._changed("its content differs")
+                hidden = ", though not its time, so `touch` it" if now.looks_like(then) else ""
+                raise self._changed(f"its content differs{hidden}")
         elif not now.looks_like(then) and not cache.once(
             storage.digest(path, now, then), same_hash
         ):

@@ -92,12 +92,13 @@ def _part_batches(
     names = {column.field: column.name for column in columns}
     fields = None if everything else list(names)
     module = formats.get(entry.format)
+    parser = module if isinstance(module, RecordFormat) else None
     for number, batch in enumerate(entry_batches(entry, fields, rows)):
-        if isinstance(module, RecordFormat):
+        if parser:
             parsed: list[dict[str, Any]] = []
             for row, record in enumerate(batch[0].to_pylist(), number * rows):
                 try:
-                    parsed.append(module.parse(record, fields, entry.file))
+                    parsed.append(parser.parse(record, fields, entry.file))
                 except (ValueError, OverflowError, RowError) as error:
                     problem = f"{entry.where(row)} cannot be read: {reason(error)}. Repair it."
                     bad_row(row, RowError(problem))

@@ -182,6 +182,14 @@ def test_named_column_may_first_appear_after_a_commit(cat, monkeypatch):
     assert cat.build("data").scanned == 0
 
 
+def test_remembered_column_that_went_with_the_old_shards_is_forgotten(cat, annotated):
+    assert cat.build("data", tokens="double").tokens == 132
+    for shard in range(3):
+        write_numbers(f"data/s{shard}.arrow", shard)
+    assert "--tokens" in run("build", "data").stderr
+    assert values(cat, "n, tokens") == [(0, None), (1, None), (2, None)]
+
+
 def test_types_widen_across_builds(cat):
     write_jsonl("data/a.jsonl", [{"x": 1, "y": None, "z": 5, "tags": [], "tokens": 3}])
     assert cat.build("data").tokens == 3

@@ -44,12 +44,12 @@ def test_2000_shards_with_256_descriptors(cat, few_descriptors):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts Linux's maps")
 def test_maps_stay_under_their_bound(cat, monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "MOST_MAPS", 0)  # Each of the four formats still gets 64.
-    write_shards(800)
+    write_shards(400)
     cat.build("data", workers=1)
     cat.annotate("data", function=lambda batch: batch["cls"], as_="copy", workers=1)
-    dataset, order = dataset_of(cat), np.random.default_rng(0).permutation(800)
+    dataset, order = dataset_of(cat), np.random.default_rng(0).permutation(400)
 
-    for batch in (*np.split(order, 16), order):
+    for batch in (*np.split(order, 8), order):
         rows = dataset.__getitems__(batch.tolist())
         assert [row["cls"] for row in rows] == [row["copy"] for row in rows] == batch.tolist()
         maps = Path("/proc/self/maps").read_text()

@@ -76,18 +76,20 @@ def test_verify_lists_every_problem_and_trusts_no_time(cat, numbers):
 
 def test_deep_check_goes_on_past_rows_that_do_not_decode(cat):
     image = image_bytes(pixels(height=60, width=80), "JPEG")
-    array, members = write_npy("array.npy", [1, 2]).read_bytes(), {}
-    for n in range(300):
-        members[f"{n}.jpg"] = image[:700] if n in (2, 299) else image
-        members[f"{n}.npy"] = array[:-1] if n in (1, 280) else array
-    write_tar("data/a.tar", members)
+    write_tar(
+        "data/a.tar", {f"{n}.jpg": image[:700] if n in (2, 299) else image for n in range(300)}
+    )
+    # Only a shard that the build never opened can hold lines that do not parse.
+    write_bytes("text/a.jsonl", b"".join(b"{\n" if n in (1, 280) else b"{}\n" for n in range(300)))
+    write_npy("counts/a.npy", range(300))
     cat.build("data")
+    cat.build("text", sidecar={"tokens": "counts"}, sidecars_only=True)
     assert cat.verify().ok
 
     report = cat.verify(deep=True)
 
-    assert report.rows == 300
-    assert sorted(int(p.split(" row ")[1].split()[0]) for p in report.problems) == [1, 2, 280, 299]
+    assert report.rows == 600
+    assert [int(p.split(" row ")[1].split()[0]) for p in report.problems] == [2, 299, 1, 280]
     rest = cat.manifest(f"{EVERYTHING} WHERE row_idx NOT IN (1, 2, 280, 299)", "m")
     assert cat.verify(rest, deep=True).ok
 
