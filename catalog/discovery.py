@@ -136,7 +136,7 @@ def find_shards(target: Target, format_name: str | None, sidecars: Collection[st
         chosen = [path for path in known if path in others and not path.lower().endswith(_MINOR)]
         chosen = chosen or max(by_format.values(), key=lambda paths: sum(map(_size, paths)))
         _refuse_twins(chosen)
-    if left_out := sorted(set(known) - set(chosen)):
+    if left_out := sorted({*known, *unknown} - set(chosen)):
         log.warning(
             "Left out %s of other formats: %s. To index them, name them or pass --format.",
             plural(len(left_out), "file"),
@@ -148,8 +148,9 @@ def find_shards(target: Target, format_name: str | None, sidecars: Collection[st
 def _is_note(path: str) -> bool:
     name = os.path.basename(path).lower()
     notes = (".md", ".yaml", ".yml", ".py", ".sh", ".log", ".crc", ".idx", ".lineidx", ".8b")
+    clutter = (".toml", ".lock", ".md5", ".sha256", ".ipynb", "thumbs.db", "desktop.ini")
     ours = (".manifest", ".duckdb", ".wal")
-    return name.startswith(("readme", "license")) or name.endswith(notes + ours)
+    return name.startswith(("readme", "license")) or name.endswith(notes + clutter + ours)
 
 
 def _has_known_content(path: str) -> bool:

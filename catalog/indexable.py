@@ -73,7 +73,8 @@ def is_blank(array: pa.Array) -> bool:
 
 def is_large(array: pa.Array, name: str) -> bool:
     """Whether values like these are payload. `array` is `indexable` and not blank."""
-    present = len(array) - array.null_count
+    array = array.drop_null()
+    present = len(array)
     if is_list(array.type):
         numbers = is_number(array.type.value_type)
         if (numbers and name in TOKEN_LISTS) or len(array.flatten()) > _MEAN_ITEMS * present:
@@ -81,7 +82,7 @@ def is_large(array: pa.Array, name: str) -> bool:
         if numbers:
             return False
     most = _MEAN_BINARY_BYTES if is_bytes(array.type) else _MEAN_BYTES
-    return bool(array.nbytes - 8 * len(array) > most * present)
+    return bool(array.nbytes - 8 * present > most * present)
 
 
 def lengths(array: pa.Array) -> pa.Array:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from catalog import indexable
 from loaders import formats, limits
-from loaders.columns import Ints
+from loaders.columns import Ints, is_list
 from loaders.fileset import reading
 from loaders.formats.base import Chunk, File
 from loaders.manifest.header import ROW_MASK
@@ -39,22 +41,32 @@ def index_file(file: File, format_name: str, choice: Callable[[str], bool | None
     """`choice` says whether a field is payload, or None to decide by its first values."""
     fields: dict[str, _Field] = {}
     spans, rows = [], 0
+    for option in formats.unused_options(format_name, file.options):
+        file.warnings.append(f"--{option} has no effect on {file.path}, which is {format_name}.")
     with reading(file.path, format_name):
         for chunk in formats.get(format_name).scan(file):
+            if rows + chunk.rows > ROW_MASK:
+                raise file.bad(f"has more than the {ROW_MASK:,} rows of a shard", "Split it.")
             for name in (*chunk.values, *chunk.lengths):
                 if name not in fields:
+                    _check_name(file, name)
                     fields[name] = _Field(name, choice(name))
                     limits.COLUMNS.check(len(fields), f"The count of columns in {file.path}")
                 fields[name].add(rows, chunk, file)
             spans += [chunk.spans] if chunk.spans else []
             rows += chunk.rows
-    if rows > ROW_MASK:
-        raise file.bad(f"has {rows:,} rows, and a shard may have {ROW_MASK:,}", "Split it.")
     index = FileIndex(rows, {name: found.finish(rows) for name, found in fields.items()})
     if spans and not file.layout.cached:
         offsets, lengths = zip(*spans, strict=True)
         index.spans = np.concatenate(offsets), np.concatenate(lengths)
     return index
+
+
+def _check_name(file: File, name: str) -> None:
+    try:
+        name.encode()
+    except UnicodeError:
+        raise file.bad(f"has a column named {name!a}, which is not UTF-8", "Rename it.") from None
 
 
 class _Field:
@@ -73,7 +85,7 @@ class _Field:
         array = chunk.values[self._name]
         self._bytes += _size(array)
         if self._kind is None and indexable.may_be_image(array.type):
-            images = are_images(array.drop_null()[:8].to_pylist())
+            images = are_images(_first_values(array))
             self._kind = None if images is None else "image" if images else ""
         values = None if self._payload else indexable.indexable(array)
         if self._payload is None:
@@ -127,6 +139,14 @@ def widened(left: pa.DataType, right: pa.DataType, big: bool) -> pa.DataType:
     """Within a dataset, text holds what no other type can."""
     kind = widen(left, right, big)
     return TEXT if kind is None else kind
+
+
+def _first_values(array: pa.Array) -> list[Any]:
+    """A few that are neither null nor empty. Not every layout can be filtered."""
+    filled = array.is_valid()
+    if is_list(array.type):
+        filled = pc.greater(pc.list_value_length(array), 0)
+    return [array[at].as_py() for at in pc.indices_nonzero(filled)[:8].to_pylist()]
 
 
 def _size(array: pa.Array) -> int:

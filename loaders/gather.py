@@ -24,6 +24,7 @@ from loaders.columns import (
     stored_dtype,
 )
 from loaders.errors import RowError
+from loaders.naming import distinct
 
 _BYTE = np.dtype(np.uint8)
 _OFFSETS = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
@@ -208,19 +209,22 @@ def plain_value(scalar: pa.Scalar) -> Any:
             return scalar.to_numpy().copy()
         if is_list(kind) and is_number(kind.value_type) and not scalar.values.null_count:
             return scalar.values.to_numpy().copy()
-    return _as_python(scalar)
+    return as_python(scalar)
 
 
-def _as_python(scalar: pa.Scalar) -> Any:
+def as_python(scalar: pa.Scalar) -> Any:
+    """`as_py`, with numpy's types for the times that Python's cannot hold."""
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):
         kind = scalar.type
         if pa.types.is_struct(kind):
-            return {name: _as_python(scalar[at]) for at, name in enumerate(kind.names)}
+            return {name: as_python(scalar[at]) for at, name in enumerate(distinct(kind.names))}
         if is_list(kind):
-            return [_as_python(item) for item in scalar.values]
+            return [as_python(item) for item in scalar.values]
         # Python's time types lack nanoseconds and distant years. numpy's have both.
+        if pa.types.is_date(kind):
+            return np.datetime64(scalar.value, "D" if kind == pa.date32() else "ms")
         if pa.types.is_timestamp(kind):
             return np.datetime64(scalar.value, kind.unit)
         if pa.types.is_duration(kind) or pa.types.is_time(kind):

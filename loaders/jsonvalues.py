@@ -9,6 +9,8 @@ import pyarrow as pa
 from loaders.columns import Column, is_list, is_number, numpy_dtype
 from loaders.widening import from_python
 
+_GAPS = frozenset({type(None), dict})  # A scan takes `{}` for a null.
+
 
 def numeric_kind(kind: pa.DataType) -> tuple[Literal["plain", "number", "numbers"], str]:
     """Whether a type is a number or a list of them, and in what dtype."""
@@ -21,11 +23,15 @@ def numeric_kind(kind: pa.DataType) -> tuple[Literal["plain", "number", "numbers
 
 def typed(values: list[Any], kind: str, dtype: str) -> Column:
     """`values` as arrays where `kind` says that they are numbers and they hold no null."""
-    if kind == "number" and None not in values:
-        return np.array(values, dtype)
+    if kind == "number":
+        return _as_array(values, dtype)
     if kind == "numbers":
-        return [v if type(v) is not list or None in v else np.array(v, dtype) for v in values]
+        return [_as_array(value, dtype) if type(value) is list else value for value in values]
     return values
+
+
+def _as_array(values: list[Any], dtype: str) -> Column:
+    return np.array(values, dtype) if _GAPS.isdisjoint(map(type, values)) else values
 
 
 def typed_by_content(values: list[Any]) -> Column:

@@ -33,3 +33,16 @@ PIXELS = Limit("SHARDCAT_MAX_PIXELS", 178_956_970, "pixels")
 DECOMPRESSED = Limit("SHARDCAT_MAX_DECOMPRESSED", 1 << 40, "bytes")
 EXPANSION = Limit("SHARDCAT_MAX_EXPANSION", 500, "times its compressed size")
 COLUMNS = Limit("SHARDCAT_MAX_COLUMNS", 4096, "columns")
+
+# Small files may compress as well as they like. Columnar ones do so by design, and get more room.
+STREAM_GRACE = 256 << 20
+COLUMNAR_GRACE = 4 << 30
+ROW_BYTES = 8
+"""The least that a row counts for. It may take no room in its file, but it does in the index."""
+
+
+def check_unpacked(path: str, size: int, stored: int, grace: int = COLUMNAR_GRACE) -> None:
+    """Refuse a file whose `stored` bytes unpack to `size`, if that is past either limit."""
+    DECOMPRESSED.check(size, f"{path}, decompressed,")
+    if size > grace:
+        EXPANSION.check(size // max(stored, 1), f"{path}, decompressed,")

@@ -1,6 +1,6 @@
 """The name that a file's field has in rows."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 JSON_FIELD = "json/"
 """Marks the fields that are keys of a tar's JSON member."""
@@ -21,3 +21,11 @@ def free_name(name: str, taken: Container[str]) -> str:
         number += 1
         fresh = f"{name}_{number}"
     return fresh
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """The names, with `_2`, `_3` added to repeats."""
+    result: list[str] = []
+    for name in names:
+        result.append(free_name(name, {*names, *result}) if name in result else name)
+    return result

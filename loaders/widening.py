@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaders.columns import is_list, is_number, numpy_dtype
+from loaders.gather import as_python
 
 TEXT = pa.large_string()
 HUGE = pa.decimal128(38, 0)
@@ -78,7 +79,10 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     if kind == TEXT:
-        return _as_text(array.to_pylist())
+        try:
+            return _as_text(array.to_pylist())
+        except (ValueError, OverflowError):
+            return _as_text(list(map(as_python, array)))
     if is_list(kind):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         return _lists(lengths, conform(array.flatten(), kind.value_type), array.is_null())

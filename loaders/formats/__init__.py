@@ -4,10 +4,12 @@ import os
 from importlib import import_module
 from typing import cast
 
+import pyarrow as pa
+
 from loaders import storage
 from loaders.errors import ShardcatError
 from loaders.formats import compression
-from loaders.formats.base import Format
+from loaders.formats.base import Format, Options
 
 NAMES = ("parquet", "arrow", "jsonl", "tar", "tsv", "csv", "pt", "npy", "bin", "images")
 
@@ -16,6 +18,13 @@ _MAGIC = {
     b"PARE": "parquet",
     b"ARROW1\0\0": "arrow",
     b"\x93NUMPY": "npy",
+}
+
+_USERS = {
+    "columns": ("tsv", "csv", "pt", "npy", "bin"),
+    "base64": ("tsv", "csv"),
+    "window": ("pt", "npy", "bin"),
+    "dtype": ("bin",),
 }
 
 
@@ -39,6 +48,11 @@ def by_name(path: str) -> str | None:
     return next((name for name in NAMES if suffix in get(name).SUFFIXES), None)
 
 
+def unused_options(name: str, options: Options) -> list[str]:
+    """Those that were given, and mean nothing to this format."""
+    return [key for key, users in _USERS.items() if getattr(options, key) and name not in users]
+
+
 def is_packed(path: str) -> bool:
     """Whether the name says that the file is compressed."""
     return path.lower().endswith((*compression.SUFFIXES, ".tgz", ".parquet"))
@@ -60,10 +74,21 @@ def detect(path: str, given: str | None = None) -> str:
             return name
     if named:
         return named
-    if head.startswith(b"\xff\xff\xff\xff"):
+    if head.startswith(b"\xff\xff\xff\xff") or _is_old_arrow_stream(path, head):
         return "arrow"
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
         return "jsonl"
     raise ShardcatError(
         f"Cannot tell the format of {path}. Pass --format with one of: {', '.join(NAMES)}."
     )
+
+
+def _is_old_arrow_stream(path: str, head: bytes) -> bool:
+    """Streams from before Arrow 0.15 start with the bare length of their schema."""
+    if head[3:4] != b"\0":
+        return False
+    try:
+        pa.ipc.open_stream(storage.map_file(path))
+    except (pa.ArrowException, OSError):
+        return False
+    return True

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from loaders import limits, storage
 from loaders.columns import BFLOAT16, Array, tensor_to_arrow
 from loaders.formats.base import Chunk, Fields, File
 
@@ -36,6 +37,9 @@ def scan_arrays(file: File, arrays: Mapping[str, Array]) -> Iterator[Chunk]:
     for name, array in arrays.items():
         if array.dtype != BFLOAT16 and not _is_tensor(array) and array.dtype.kind not in "USMm":
             raise file.bad(f"holds {name!r} as {array.dtype}", "Save it as numbers or text.")
+    # An expanded tensor, or one with an empty dimension, has rows that take no room in the file.
+    size = sum(max(array.nbytes, limits.ROW_BYTES * len(array)) for array in arrays.values())
+    limits.check_unpacked(file.path, size, storage.stat(file.path).size)
     if not all(map(_lies_as_arrow, arrays.values())):
         file.layout.cached = True
     if file.layout.cached:

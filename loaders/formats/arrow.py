@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from loaders import limits
-from loaders.formats import compression
+from loaders.formats import compression, ipcsize
 from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
 
 SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
@@ -15,14 +15,15 @@ _CHUNK_ROWS = 1 << 16
 
 def scan(file: File) -> Iterator[Chunk]:
     content = compression.map_content(file.path)
-    layout, size = file.layout, 0
+    layout, size, rows = file.layout, 0, 0
     layout.cached = compression.is_compressed(file.path)
-    reader = _reader(content)
+    reader = _reader(file, content)
     yield empty_chunk(reader.schema)
     for batch in _all(reader):
         _validate(batch)
         size += batch.get_total_buffer_size()
-        limits.DECOMPRESSED.check(size, f"{file.path}, decompressed,")
+        rows += batch.num_rows
+        limits.check_unpacked(file.path, max(size, limits.ROW_BYTES * rows), content.size)
         layout.cached = layout.cached or not _lies_in(batch, content)
         for start in range(0, batch.num_rows, _CHUNK_ROWS):
             yield chunk_of(batch.slice(start, _CHUNK_ROWS))
@@ -34,13 +35,16 @@ def scan(file: File) -> Iterator[Chunk]:
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
-    for batch in _all(_reader(compression.map_content(file.path))):
+    for batch in _all(_reader(file, compression.map_content(file.path))):
         batch = narrowed(batch, fields)
         batch.validate()  # Buffers must be as long as they claim: they are read by address.
         yield batch
 
 
-def _reader(content: pa.Buffer) -> "pa.ipc.RecordBatchFileReader | pa.RecordBatchReader":
+def _reader(
+    file: File, content: pa.Buffer
+) -> "pa.ipc.RecordBatchFileReader | pa.RecordBatchReader":
+    limits.check_unpacked(file.path, ipcsize.declared_size(content), content.size)
     options = pa.ipc.IpcReadOptions(use_threads=False)
     is_file = content[:6].to_pybytes() == b"ARROW1"
     return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(content, options=options)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from loaders.columns import Ints
 from loaders.errors import ShardcatError
-from loaders.naming import free_name
+from loaders.naming import distinct as distinct
 
 Fields: TypeAlias = Collection[str] | None
 """The fields to read. None is all of them."""
@@ -94,14 +94,6 @@ def transposed(rows: Sequence[dict[str, Any]], fields: Fields = None) -> dict[st
             merged.update(row)
         fields = merged.keys()
     return {name: [row.get(name) for row in rows] for name in fields}
-
-
-def distinct(names: Sequence[str]) -> list[str]:
-    """The names, with `_2`, `_3` added to repeats."""
-    result: list[str] = []
-    for name in names:
-        result.append(free_name(name, {*names, *result}) if name in result else name)
-    return result
 
 
 def narrowed(batch: pa.RecordBatch, fields: Fields) -> pa.RecordBatch:

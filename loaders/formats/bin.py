@@ -1,4 +1,4 @@
-"""Raw token streams with no header, cut into windows."""
+"""Raw token streams, cut into windows."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,9 @@ from loaders.formats.compression import map_content
 from loaders.storage import map_file
 
 SUFFIXES: tuple[str, ...] = (".bin",)
+
+_HEADER_BYTES = 1024
+_HEADER_MAGIC = (20240520, 20240801)
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -35,4 +38,20 @@ def _arrays(file: File) -> dict[str, Array]:
             f"has {content.size:,} bytes, which is no whole number of {dtype} values",
             "Check --dtype, and that the file is complete.",
         )
-    return single_array(file, np.frombuffer(content, dtype))
+    return single_array(file, np.frombuffer(_past_header(file, content, dtype.itemsize), dtype))
+
+
+def _past_header(file: File, content: pa.Buffer, width: int) -> pa.Buffer:
+    """llm.c and nanoGPT forks start with 256 int32: a magic number, a version, a token count."""
+    if content.size < _HEADER_BYTES:
+        return content
+    magic, _, count, *padding = np.frombuffer(content, "<i4", _HEADER_BYTES // 4).tolist()
+    if magic not in _HEADER_MAGIC or any(padding):
+        return content
+    if count * width != content.size - _HEADER_BYTES:
+        raise file.bad(
+            f"has a header that promises {count:,} tokens, "
+            f"but {(content.size - _HEADER_BYTES) // width:,} follow",
+            "Check --dtype, and that the file is complete.",
+        )
+    return content[_HEADER_BYTES:]

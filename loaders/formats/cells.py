@@ -1,12 +1,12 @@
 """Types for CSV columns. A column is a number only if that loses nothing in any of its cells."""
 
-import re
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaders.formats.base import File
+from loaders.formats.headers import is_unnamed
 
 
 def _decimal(mark: str) -> str:
@@ -22,7 +22,9 @@ _PATTERNS = {
     "float": _decimal(r"\."),
     "comma": _decimal(","),
 }
-_GROUPED = r"-?[1-9]\d{0,2}(\.\d{3})?"
+_MARKS = {"float": ".", "comma": ","}
+_GROUPED = r"0|-?[1-9]\d{0,2}([.,]\d{3})?"
+_SEPARATED = r"-?\d{1,3}([.,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?"
 
 
 @dataclass
@@ -30,8 +32,10 @@ class _Column:
     candidates: list[str]
     filled: int = 0
     numeric: int = 0
-    grouped: bool = True
-    """Every dot could be a thousands separator."""
+    marked: bool = False
+    """Some cell has a dot or a comma."""
+    marks: set[str] = field(default_factory=set)
+    """The decimal marks of cells in which they cannot be separating thousands."""
     spoiler: tuple[int, str] | None = None
     """The line and text of the first cell that is no number."""
 
@@ -40,16 +44,20 @@ class _Column:
 class CellTypes:
     file: File
     columns: dict[str, _Column] = field(default_factory=dict)
+    decimal_commas: bool = False
 
     def add(self, batch: pa.RecordBatch, numbers: list[int], decimal_commas: bool) -> None:
+        self.decimal_commas = decimal_commas
         for name, cells in zip(batch.schema.names, batch.columns, strict=True):
             kinds = [kind for kind in _PATTERNS if decimal_commas or kind != "comma"]
             column = self.columns.setdefault(name, _Column(kinds))
             values = _trimmed(cells)
-            numeric = _matches(values, f"{_PATTERNS['int']}|{_PATTERNS['float']}")
+            numeric = _matches(values, "|".join(_PATTERNS[k] for k in kinds if k != "bool"))
             column.filled += len(values) - values.null_count
-            column.numeric += numeric.true_count
-            column.grouped = column.grouped and not _matches(values, _GROUPED).false_count
+            column.numeric += pc.or_(numeric, _matches(values, _SEPARATED)).true_count
+            if decimal_commas:
+                column.marked |= bool(_matches(values, ".*[.,].*").true_count)
+                column.marks |= _sure_marks(values)
             if column.spoiler is None and (at := numeric.index(False).as_py()) >= 0:
                 column.spoiler = numbers[at], cells[at].as_py()
             column.candidates = [kind for kind in column.candidates if _fits(values, kind)]
@@ -59,15 +67,12 @@ class CellTypes:
         types = {
             name: column.candidates[0] if column.filled and column.candidates else "text"
             for name, column in self.columns.items()
-            if column.filled or not re.fullmatch(r"column_\d+", name)
+            if column.filled or not is_unnamed(name)
         }
         for name, kind in types.items():
             column = self.columns[name]
-            if kind == "float" and column.grouped and "comma" in types.values():
-                raise self.file.bad(
-                    f"has decimal commas, so the dots in {name!r} may separate thousands",
-                    "Save its numbers without separators.",
-                )
+            if self.decimal_commas and kind in _MARKS and column.marked and not column.marks:
+                self._check_mark(name, _MARKS[kind])
             if kind == "text" and column.spoiler and 2 * column.numeric >= column.filled:
                 self.file.warnings.append(
                     f"In {self.file.path}, {name!r} is read as text, because line "
@@ -75,6 +80,27 @@ class CellTypes:
                     "A missing number should be an empty cell."
                 )
         return types
+
+    def _check_mark(self, name: str, mark: str) -> None:
+        """A column of numbers like 1.200 cannot tell what they mean, but its neighbours may."""
+        marks = {found for column in self.columns.values() for found in column.marks}
+        if marks and mark not in marks:
+            raise self.file.bad(
+                f"marks decimals with {marks.pop()!r}, so {mark!r} in {name!r} may separate "
+                "thousands",
+                "Save its numbers without separators.",
+            )
+        if not marks:
+            self.file.warnings.append(
+                f"In {self.file.path}, {mark!r} in {name!r} is read as a decimal mark. "
+                "If it separates thousands, save the numbers without it."
+            )
+
+
+def _sure_marks(values: pa.Array) -> set[str]:
+    sure = values.filter(pc.invert(_matches(values, _GROUPED)))
+    patterns = {".": r"-?[\d,]*\.\d*([eE].*)?", ",": r"-?[\d.]*,\d*([eE].*)?"}
+    return {mark for mark, pattern in patterns.items() if _matches(sure, pattern).true_count}
 
 
 def convert(cells: pa.Array, kind: str) -> pa.Array:
@@ -101,7 +127,9 @@ def _fits(values: pa.Array, kind: str) -> bool:
     if _matches(values, _PATTERNS[kind]).false_count:
         return False
     try:
-        convert(values, kind)
+        converted = convert(values, kind)
     except pa.ArrowInvalid:
         return False
-    return True
+    # An exponent can be past what a float64 holds.
+    infinities = pc.is_inf(converted).true_count if kind in _MARKS else 0
+    return not infinities or bool(infinities == _matches(values, "(?i:.*inf.*)").true_count)

@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -24,11 +25,33 @@ else:
     from backports import zstd
 
 SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_EXPANSION_GRACE = 256 << 20  # Small files may compress as well as they like.
 
 
 def _open_zstd(file: BinaryIO) -> Any:
     return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+class _Streams(io.RawIOBase):
+    """Joined bzip2 or xz streams. Python's own readers stop in silence at a damaged later one."""
+
+    def __init__(self, new: Callable[[], Any], file: BinaryIO) -> None:
+        self._new, self._file, self._current = new, file, new()
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._current.eof:
+                packed = self._current.unused_data.lstrip(b"\0")
+                while not packed and (more := self._file.read(1 << 16)):
+                    packed = more.lstrip(b"\0")
+                if not packed:
+                    return 0
+                self._current = self._new()
+            elif self._current.needs_input and not (packed := self._file.read(1 << 16)):
+                raise EOFError("it ends within a stream")
+            if data := self._current.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
 
 
 def _opener(head: bytes) -> Callable[[BinaryIO], Any] | None:
@@ -38,8 +61,8 @@ def _opener(head: bytes) -> Callable[[BinaryIO], Any] | None:
     if head.startswith(b"\x28\xb5\x2f\xfd") or skippable_frame:
         return _open_zstd
     if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        return bz2.BZ2File
-    return lzma.LZMAFile if head.startswith(b"\xfd7zXZ\0") else None
+        return partial(_Streams, bz2.BZ2Decompressor)
+    return partial(_Streams, lzma.LZMADecompressor) if head.startswith(b"\xfd7zXZ\0") else None
 
 
 def is_compressed(path: str) -> bool:
@@ -66,10 +89,7 @@ class _Checked(io.RawIOBase):
                 f"({reason(error)}). Fetch or write it again."
             ) from error
         self._size += count
-        limits.DECOMPRESSED.check(self._size, f"{self._path}, decompressed,")
-        if self._size > _EXPANSION_GRACE:
-            ratio = self._size // max(self._packed.tell(), 1)
-            limits.EXPANSION.check(ratio, f"{self._path}, decompressed,")
+        limits.check_unpacked(self._path, self._size, self._packed.tell(), limits.STREAM_GRACE)
         return count
 
 

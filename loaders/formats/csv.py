@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from loaders import limits
 from loaders.errors import listed
-from loaders.formats.base import Chunk, Fields, File, chunk_of, distinct, narrowed
+from loaders.formats import encoded, headers
+from loaders.formats.base import Chunk, Fields, File, chunk_of, narrowed
 from loaders.formats.cells import CellTypes, convert
 from loaders.formats.lines import open_utf8
 
@@ -21,6 +22,7 @@ SUFFIXES: tuple[str, ...] = (".csv",)
 
 _BATCH_ROWS = 8192
 _SEPARATORS = ",;\t|"
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -33,10 +35,15 @@ def scan(file: File) -> Iterator[Chunk]:
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
     types = file.layout.extra.get("types") or _types(file)
-    for batch, _, _ in _texts(file):
+    for batch, numbers, _ in _texts(file):
         batch = narrowed(batch.select(list(types)), fields)
         for at, name in enumerate(batch.schema.names):
-            batch = batch.set_column(at, name, convert(batch.column(at), types[name]))
+            if name in file.options.base64:
+                cells = batch.column(at).cast(pa.large_binary()).to_pylist()
+                values = encoded.decode_column(file, name, cells, numbers)
+            else:
+                values = convert(batch.column(at), types[name])
+            batch = batch.set_column(at, name, values)
         yield batch
 
 
@@ -45,7 +52,19 @@ def _types(file: File) -> dict[str, str]:
     found = CellTypes(file)
     for batch, numbers, separator in _texts(file):
         found.add(batch, numbers, decimal_commas=separator == ";")
-    return found.decide()
+    types = found.decide()
+    names = list(types)
+    encoded.check_names(file, names)
+    headers.note_unnamed(file, names)
+    # pandas numbers the columns of a frame that has no names.
+    data = [name for name in names if _NUMBER.fullmatch(name)]
+    counted = len(data) > 1 and data == [str(at) for at in range(len(data))]
+    if data and not counted and not file.options.columns:
+        file.warnings.append(
+            f"The first line of {file.path} is taken as its header, though {data[0]!r} looks "
+            f"like data. {headers.NAME_THEM}"
+        )
+    return types
 
 
 def _texts(file: File) -> Iterator[tuple[pa.RecordBatch, list[int], str]]:
@@ -54,7 +73,7 @@ def _texts(file: File) -> Iterator[tuple[pa.RecordBatch, list[int], str]]:
     lines = _lines(file)
     head = list(islice(lines, 20))
     separator = _separator(head)
-    rows = _rows(file, chain(head, lines), separator)
+    rows = _rows(file, chain(head, lines), separator, _is_spaced(head, separator))
     first = next(rows, (1, []))
     names = file.options.columns or _header(file, first[1])
     if file.options.columns and first[1] not in ([], names):
@@ -81,9 +100,9 @@ def _lines(file: File) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: text.readline(longest + 3), ""), 1):
             if len(line) > longest + 2:
                 raise limits.LINE.refusal(f"{file.path} line {number:,}")
-            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise file.bad(
-                    f"line {number:,} is not UTF-8; the encoding may be Windows-1252 or UTF-16",
+                    f"line {number:,} is not UTF-8; the encoding may be Windows-1252",
                     "Save the file as UTF-8.",
                 )
             yield line
@@ -98,9 +117,18 @@ def _separator(head: list[str]) -> str:
     return max(_SEPARATORS, key=filled[0].count) if filled else ","
 
 
-def _rows(file: File, lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _is_spaced(head: list[str], separator: str) -> bool:
+    """Whether a space follows each separator of the first line, and so belongs to no cell."""
+    first = next((line for line in head if line.strip()), "")
+    return 0 < first.count(separator) == first.count(f"{separator} ")
+
+
+def _rows(
+    file: File, lines: Iterator[str], separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     """Each row that has some content, with the line that it starts on."""
-    reader, number = csv.reader(lines, delimiter=separator, strict=True), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    number = 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -117,4 +145,4 @@ def _header(file: File, cells: list[str]) -> list[str]:
     names = [cell.strip() for cell in cells]
     if len(names) > 1 and sum(map(bool, names)) == 1 and names[0]:
         raise file.bad(f"starts with the title {names[0]!r}", "Remove the lines above the header.")
-    return distinct([name or f"column_{at + 1}" for at, name in enumerate(names)])
+    return headers.names_in(file, names)

@@ -5,13 +5,13 @@ Each object is a row. Any other value is a row with the single field `value`.
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from loaders import limits
+from loaders import formats, limits
 from loaders.errors import RowError, reason
 from loaders.formats import jsontext
 from loaders.formats.base import Chunk, Fields, File, record_batch, transposed
@@ -75,6 +75,10 @@ def _records(file: File) -> Iterator[tuple[str, Lines]]:
         yield "line", lines.without_blanks()
 
 
+def _has_text(stream: BinaryIO) -> bool:
+    return not all(map(bytes.isspace, iter(lambda: stream.read(1 << 16), b"")))
+
+
 def _array_items(file: File) -> list[Any] | None:
     """The items' texts if the whole file is one array, rather than an array on each line."""
     with open_utf8(file) as (stream, _):
@@ -86,11 +90,13 @@ def _array_items(file: File) -> list[Any] | None:
             whole_line = jsontext.loads(first_line[0])
         except (ValueError, RowError):
             whole_line = None
+        text = b"".join(first_line)
         if whole_line is not None:
-            more = first_line[2].strip() or stream.read(1 << 16).strip()
-            if more or not all(type(item) is dict for item in whole_line):
+            more = first_line[2].strip() or _has_text(stream)
+            is_json = formats.split_name(file.path)[1] == ".json"
+            if more or not (is_json or all(type(item) is dict for item in whole_line)):
                 return None
-        text = b"".join(first_line) + stream.read()
+        text += stream.read()
     try:
         try:
             return msgspec.json.decode(text, type=list[msgspec.Raw])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from tokenize import TokenError
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,10 @@ def view(content: pa.Buffer) -> Array:
     stream = pa.BufferReader(content)
     old = npy_format.read_magic(stream) == (1, 0)
     read_header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-    shape, fortran, dtype = read_header(stream)
+    try:
+        shape, fortran, dtype = read_header(stream)
+    except (SyntaxError, TypeError, TokenError) as error:
+        raise ValueError("its header is damaged") from error
     if dtype.hasobject:
         raise ValueError("it holds Python objects, which are never unpickled; save plain arrays")
     wanted, present = math.prod(shape) * dtype.itemsize, content.size - stream.tell()
@@ -39,7 +43,12 @@ def view(content: pa.Buffer) -> Array:
 
 
 def _arrays(file: File) -> dict[str, Array]:
-    array = view(compression.map_content(file.path))
+    content = compression.map_content(file.path)
+    if content[:6].to_pybytes() != npy_format.MAGIC_PREFIX:
+        raise file.bad(
+            "has no .npy header", "If it is raw tokens, pass --format bin, --dtype and --window."
+        )
+    array = view(content)
     if array.dtype.names and array.ndim:
         return {name: array[name] for name in array.dtype.names}
     return single_array(file, array)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from loaders import limits
+from loaders import limits, storage
 from loaders.formats import compression
 from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
 
@@ -19,6 +19,7 @@ def scan(file: File) -> Iterator[Chunk]:
     layout.cached = True
     first_groups, rows, piece_bytes = [0], 0, 0
     with _open(file) as parquet:
+        stored = storage.stat(file.path).size
         yield empty_chunk(parquet.schema_arrow)
         _note_wrapped_times(file, parquet)
         for group in range(parquet.num_row_groups):
@@ -30,7 +31,7 @@ def scan(file: File) -> Iterator[Chunk]:
                 rows += batch.num_rows
                 piece_bytes += (size := batch.get_total_buffer_size())
                 layout.cache_bytes += size
-                limits.DECOMPRESSED.check(layout.cache_bytes, f"{file.path}, decompressed,")
+                limits.check_unpacked(file.path, layout.cache_bytes, stored)
                 yield chunk_of(batch)
     if len(first_groups) > 1:
         layout.extra["groups"] = first_groups
@@ -64,13 +65,19 @@ def _note_wrapped_times(file: File, parquet: "pa.parquet.ParquetFile") -> None:
 def _open(file: File, int96_unit: str | None = None) -> "pa.parquet.ParquetFile":
     import pyarrow.parquet as pq
 
-    source = pa.BufferReader(compression.map_content(file.path))
-    return pq.ParquetFile(
-        source,
+    content = compression.map_content(file.path)
+    parquet = pq.ParquetFile(
+        pa.BufferReader(content),
         page_checksum_verification=True,
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96_unit,
     )
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    declared = sum(
+        max(group.total_byte_size, limits.ROW_BYTES * group.num_rows) for group in groups
+    )
+    limits.check_unpacked(file.path, declared, content.size)
+    return parquet
 
 
 def _read_group(

@@ -8,6 +8,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from errno import EINVAL
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow as pa
 
 from loaders import limits
 from loaders.columns import BFLOAT16, Array
-from loaders.errors import listed, reason
+from loaders.errors import ShardcatError, listed, reason
 from loaders.formats import compression
 from loaders.formats.arrays import array_batches, scan_arrays, single_array
 from loaders.formats.base import Chunk, Fields, File
@@ -41,12 +42,14 @@ def _load(file: File) -> Any:
     import torch
 
     with compression.open_content(file.path) as content:
-        mappable = not compression.is_compressed(file.path) and zipfile.is_zipfile(content)
         try:
+            mappable = not compression.is_compressed(file.path) and zipfile.is_zipfile(content)
             if mappable:
                 with zipfile.ZipFile(content) as archive:
                     members = archive.infolist()
-                limits.DECOMPRESSED.check(sum(m.file_size for m in members), file.path)
+                size = sum(member.file_size for member in members)
+                stored = sum(member.compress_size for member in members)
+                limits.check_unpacked(file.path, size, stored, limits.STREAM_GRACE)
                 mappable = not any(member.compress_type for member in members)
             file.layout.cached |= not mappable
             content.seek(0)
@@ -60,13 +63,20 @@ def _load(file: File) -> Any:
                 "which only unpickling could load",
                 "Save plain tensors, in a tuple or a dict.",
             ) from None
-        except (RuntimeError, LookupError, zipfile.BadZipFile) as error:
+        except Exception as error:  # torch's unpickler raises all sorts on damaged bytes.
+            if isinstance(error, ShardcatError) or getattr(error, "errno", None) not in (
+                None,
+                EINVAL,
+            ):
+                raise
             raise file.bad(f"is not a whole torch.save file ({reason(error)})") from error
 
 
 def _arrays(file: File) -> dict[str, Array]:
     loaded, names = _load(file), file.options.columns
     if isinstance(loaded, tuple | list):
+        if not names and isinstance(loaded, list) and any(type(item) is dict for item in loaded):
+            raise file.bad("holds a list of dicts", "Stack its samples into one dict of tensors.")
         if len(names) != len(loaded) and (names or len(loaded) > _MOST_UNNAMED):
             raise file.bad(
                 f"holds {len(loaded):,} items, but --columns names {len(names)}",

@@ -1,6 +1,5 @@
 """Tab-separated text. There is no quoting and no guessing: every cell is the text as typed."""
 
-import binascii
 import os
 import re
 from collections.abc import Iterator
@@ -9,24 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from loaders import storage
+from loaders import limits, storage
 from loaders.columns import Ints
-from loaders.errors import listed, unknown
-from loaders.formats.base import Chunk, Fields, File, distinct, record_batch
+from loaders.errors import listed
+from loaders.formats import encoded, headers
+from loaders.formats.base import Chunk, Fields, File, record_batch
 from loaders.formats.lines import Lines, read_lines
 
 SUFFIXES: tuple[str, ...] = (".tsv", ".tab")
 
 _LONGEST_NAME = 200
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_NAME_THEM = "If it has no header, name its cells with --columns a,b,c."
 
 
 def scan(file: File) -> Iterator[Chunk]:
     names, offsets, size = _names(file), [], 0
-    for name in file.options.base64:
-        if name not in names:
-            raise unknown("column", name, f"For --base64, {file.path}", names)
+    encoded.check_names(file, names)
+    kept = {name for name in names if not headers.is_unnamed(name) or file.options.columns}
     file.layout.extra["names"] = names
     for lines in _rows(file):
         rows = [text.split(b"\t") for text in lines.texts]
@@ -38,11 +35,18 @@ def scan(file: File) -> Iterator[Chunk]:
                     "the header. Repair the line, or correct --columns.",
                 )
         columns = zip(names, zip(*rows, strict=True), strict=False)
-        values = {name: _column(file, name, cells, lines.numbers) for name, cells in columns}
+        # A tab at the end of every line makes a column with neither a name nor any content.
+        values = {
+            name: _column(file, name, cells, lines.numbers)
+            for name, cells in columns
+            if name in kept or any(cells)
+        }
+        kept.update(values)
         offsets.append(lines.offsets)
         size += int(lines.lengths.sum())
         yield Chunk(len(rows), values, spans=(lines.offsets, lines.lengths))
     file.layout.cache_bytes = size if file.layout.cached else 0
+    headers.note_unnamed(file, [name for name in names if name in kept])
     _compare_with_claims(file, np.concatenate([np.zeros(0, np.int64), *offsets]))
 
 
@@ -51,11 +55,11 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 
 
 def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
-    names, cells, encoded = _names(file), record.split(b"\t"), file.options.base64
+    names, cells = _names(file), record.split(b"\t")
     if len(cells) != len(names):
         raise ValueError(f"it has {len(cells)} cells, not {len(names)}")
     return {
-        name: _from_base64(cell) if name in encoded else cell.decode()
+        name: encoded.decode(cell) if name in file.options.base64 else cell.decode()
         for name, cell in zip(names, cells, strict=True)
         if fields is None or name in fields
     }
@@ -72,18 +76,21 @@ def _header(file: File) -> list[str]:
     first = next((lines.texts[0] for lines in _filled(file) if lines.texts), None)
     if first is None:
         return []
-    names = [_decoded(file, cell, 1).strip() for cell in first.split(b"\t")]
-    if any("\r" in name for name in names):
-        raise file.bad("ends its lines with CR alone", "Save it with LF or CRLF line endings.")
+    names = [name.strip() for name in _decoded(file, first, 1).split("\t", limits.COLUMNS.value)]
+    if len(names) == 1 and re.search("[,;]", names[0]):
+        raise file.bad("has no tab in its first line", "If it is a CSV, pass --format csv.")
+    if all(re.fullmatch(r'".*"', name) for name in names):
+        raise file.bad("quotes its cells, and TSV has no quoting", "Pass --format csv.")
+    limits.COLUMNS.check(len(names), f"The count of columns in {file.path}")
     index = _line_index(file)
     if (index is not None and index[1][:1].tolist() == [0] and not _are_words(names)) or any(
         len(name) > _LONGEST_NAME or name.startswith(("{", "[")) or re.fullmatch(r"[-+.\d]+", name)
         for name in names
     ):
-        raise file.bad("starts with a line that looks like data, not a header", _NAME_THEM)
-    if len(names) > 2 and names.count("") * 2 > len(names):
+        raise file.bad("starts with a line that looks like data, not a header", headers.NAME_THEM)
+    if len(names) > 2 and sum(map(bool, names)) == 1:
         raise file.bad("starts with a title, not a header", "Remove the lines above the header.")
-    return distinct([name or f"column_{at + 1}" for at, name in enumerate(names)])
+    return headers.names_in(file, names)
 
 
 def _are_words(names: list[str]) -> bool:
@@ -107,20 +114,12 @@ def _rows(file: File) -> Iterator[Lines]:
 
 
 def _column(file: File, name: str, cells: tuple[bytes, ...], numbers: Ints) -> pa.Array:
-    if name not in file.options.base64:
-        try:
-            return pa.array(cells, pa.large_binary()).cast(pa.large_string())
-        except pa.ArrowInvalid:
-            return pa.array([_decoded(file, *pair) for pair in zip(cells, numbers, strict=True)])
-    values: list[bytes | None] = []
+    if name in file.options.base64:
+        return encoded.decode_column(file, name, cells, numbers)
     try:
-        values.extend(map(_from_base64, cells))
-    except binascii.Error as error:
-        raise file.bad(
-            f"line {numbers[len(values)]:,} has a cell {name!r} that is not base64 ({error})",
-            "Repair it, or leave the column out of --base64.",
-        ) from None
-    return pa.array(values, pa.large_binary())
+        return pa.array(cells, pa.large_binary()).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return pa.array([_decoded(file, *pair) for pair in zip(cells, numbers, strict=True)])
 
 
 def _decoded(file: File, cell: bytes, number: int) -> str:
@@ -128,14 +127,6 @@ def _decoded(file: File, cell: bytes, number: int) -> str:
         return cell.decode()
     except UnicodeError:
         raise file.bad(f"line {number:,} is not UTF-8", "Save the file as UTF-8.") from None
-
-
-def _from_base64(cell: bytes) -> bytes | None:
-    try:
-        return binascii.a2b_base64(cell, strict_mode=True) or None
-    except binascii.Error:
-        usual = cell.strip().translate(_URL_SAFE)
-        return binascii.a2b_base64(usual + b"=" * (-len(usual) % 4), strict_mode=True) or None
 
 
 def _line_index(file: File) -> tuple[str, Ints] | None:
