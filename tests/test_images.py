@@ -77,3 +77,24 @@ def test_broken_image_is_named_and_its_neighbour_still_reads(cat):
     with pytest.raises(ShardcatError, match=r"s\.parquet row 1 "):
         read_all(dataset)
     np.testing.assert_array_equal(dataset[0]["image"], pixels())
+
+
+def test_deep_grey_alpha_and_odd_exif_give_the_right_pixels(cat):
+    colours, exif = pixels(), Image.Exif()
+    exif[0x0112] = 6
+    grey = colours[..., :1].repeat(3, axis=2)
+    deep = grey[..., 0].astype(np.uint16) * 257
+    cases = [
+        *((image_bytes(deep, format), grey) for format in ("PNG", "TIFF", "PPM")),
+        (image_bytes(np.dstack([colours, np.zeros_like(grey[..., 0])])), colours),
+        (image_bytes(colours, exif=b"Exif\0\0no such thing"), colours),
+        *(
+            (image_bytes(colours, format, exif=exif, lossless=True), np.rot90(colours, -1))
+            for format in ("PNG", "WEBP", "TIFF")
+        ),
+    ]
+    build_images(cat, *(content for content, _ in cases))
+
+    for images in ("pil", "tensor"):
+        for found, (_, expected) in zip(as_arrays(cat, images), cases, strict=True):
+            np.testing.assert_array_equal(found, expected)
