@@ -105,12 +105,15 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
         "JOIN _index.datasets d USING (dataset_id) ORDER BY r.name"
     ).fetchall()
 
-    def witness(root: str) -> str | None:
-        sql = "SELECT min(path) FROM _index.files WHERE root = ?"
-        path: str | None = connection.execute(sql, [root]).fetchall()[0][0]
-        return path
-
     known = [Root(*values) for values in recorded]
+    beside = {root.name: db.parent / root.relative for root in known}
+
+    def witness(root: str) -> str | None:
+        """One of a few files, since any one of them may have been deleted after a move."""
+        sql = "SELECT path FROM _index.files WHERE root = ? ORDER BY md5(path) LIMIT 32"
+        paths = (path for (path,) in connection.execute(sql, [root]).fetchall())
+        return next((p for p in paths if os.path.exists(os.path.normpath(beside[root] / p))), None)
+
     places = roots.locate(known, str(db.parent), witness)
     return {
         name: Dataset(

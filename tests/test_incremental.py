@@ -102,6 +102,18 @@ def test_replace_follows_a_copy_and_keeps_ids_and_annotations(cat, annotated):
     assert [row["double"] for row in rows_of(cat)] == list(range(0, 24, 2))
 
 
+def test_catalog_moves_with_its_data_even_if_a_shard_is_lost(cat, annotated):
+    os.mkdir("new")
+    for name in set(os.listdir()) - {"new"}:
+        os.rename(name, f"new/{name}")
+    os.remove("new/data/s0.arrow")
+    moved = Catalog("new/catalog.duckdb")
+
+    assert moved.build("new/data", prune=True).scanned == 0
+
+    assert [row["double"] for row in rows_of(moved)] == list(range(8, 24, 2))
+
+
 def test_added_root_shares_no_shard_name_with_the_first(cat, numbers):
     write_numbers("more/s0.arrow", 100)
     write_numbers("more/s9.arrow", 101)
