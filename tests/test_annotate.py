@@ -186,6 +186,19 @@ def test_embeddings_and_per_token_results_reach_rows(cat, numbers):
     assert values(cat, "logprobs_length") == [50 * n for n in range(12)]
 
 
+def test_blank_batches_do_not_change_a_dtype(cat, numbers):
+    def model(batch):
+        if batch["n"][0].as_py() % 4 == 0:
+            return {"fixed": [None], "ragged": [[]]}
+        return {"fixed": np.ones((1, 4), "float16"), "ragged": [torch.ones(3).half()]}
+
+    cat.annotate("data", function=model, batch_size=1)
+
+    blank, full, *_ = read_all(dataset_of(cat))
+    assert (blank["fixed"], blank["ragged"].tolist()) == (None, [])
+    assert full["fixed"].dtype == full["ragged"].dtype == torch.float16
+
+
 def test_rerun_after_a_failure_does_only_the_rest(cat, numbers):
     seen, broken = [], {8}
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from loaders.columns import tensor_to_arrow
 from loaders.errors import ShardcatError, listed
 from loaders.formats.arrays import native
 from loaders.widening import conform, has_big_integers, widen
+
+_BLANK_TYPES = {pa.null(), pa.list_(pa.null())}
 
 
 def named_columns(result: Any, prefix: str | None, rows: int) -> dict[str, pa.Array]:
@@ -78,6 +81,13 @@ def one_table(batches: list[dict[str, pa.Array]]) -> pa.Table:
 
 def _joined(name: str, arrays: list[pa.Array]) -> pa.Array:
     kinds = {array.type for array in arrays}
+    # A batch of only None or [] has no say in the type, or float16 would not stay float16.
+    if len(telling := kinds - _BLANK_TYPES) == 1 and len(kinds) > 1:
+        (kind,) = telling
+        with suppress(pa.ArrowException):
+            return pa.chunked_array(
+                [a if a.type == kind else pa.array(a.to_pylist(), kind) for a in arrays]
+            )
     if len(kinds) > 1:
         kind, big = pa.null(), any(map(has_big_integers, arrays))
         for other in map(index_type, kinds):
