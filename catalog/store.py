@@ -224,6 +224,7 @@ def _holder(message: str) -> str | None:
 
 def _configure(connection: Connection) -> None:
     settings = {"python_enable_replacements": "false", "arrow_large_buffer_size": "true"}
+    settings["enable_progress_bar"] = "false"  # It is drawn on stdout, among the results.
     if limit := size_setting("SHARDCAT_MEMORY_LIMIT"):
         settings["memory_limit"] = literal(f"{limit}B")
     if threads := size_setting("SHARDCAT_THREADS"):
