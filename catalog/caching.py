@@ -9,9 +9,7 @@ import numpy as np
 from catalog.progress import progress_bar
 from loaders.cache import Cache
 from loaders.errors import ShardcatError, UsageError
-from loaders.images import Decoder
 from loaders.manifest.file import Manifest
-from loaders.rows import Rows
 from loaders.units import show_size
 
 _PIECES_AT_ONCE = 32
@@ -26,18 +24,23 @@ def cache_command(
         raise UsageError("`catalog cache warm` takes a manifest, and the other actions take none.")
     cache = Cache()
     if manifest is not None:
-        _warm(Rows(Manifest(manifest), columns, Decoder("bytes")), cache)
+        _warm(Manifest(manifest), columns, cache)
     elif action == "clear":
         cache.clear()
     entries, size = cache.usage()
     return {"folder": str(cache.folder), "entries": entries, "bytes": size, "limit": cache.limit}
 
 
-def _warm(rows: Rows, cache: Cache) -> None:
+def _warm(manifest: Manifest, columns: Sequence[str] | None, cache: Cache) -> None:
     """Read one of the manifest's rows from each cached piece that it touches."""
+    # Imported here, so that other commands do not pay for Pillow and the read path.
+    from loaders.images import Decoder
+    from loaders.rows import Rows
+
+    rows = Rows(manifest, columns, Decoder("bytes"))
     if (needed := rows.cache_bytes()) > cache.limit:
         raise ShardcatError(
-            f"{rows.manifest.path} needs about {show_size(needed)} of cache, and the limit is "
+            f"{manifest.path} needs about {show_size(needed)} of cache, and the limit is "
             f"{show_size(cache.limit)}. Raise SHARDCAT_CACHE_LIMIT, or name fewer --columns."
         )
     positions = rows.one_position_per_piece()
