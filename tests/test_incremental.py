@@ -227,10 +227,11 @@ def test_options_that_cut_rows_are_remembered_and_change_only_with_replace(cat):
 
 
 def test_another_format_rescans(cat):
-    write_bytes("data/a.txt", b"x,y\n1,2\n")
+    write_bytes("data/a.txt", b'x\ty\n"a"\t2\n')
     cat.build("data", format="tsv")
+    assert values(cat, "x") == [('"a"',)]
     cat.build("data", format="csv")
-    assert rows_of(cat) == [{"x": 1, "y": 2}]
+    assert values(cat, "x") == [("a",)]
 
 
 def test_bad_shard_fails_by_name_or_is_listed(cat, numbers):
