@@ -62,7 +62,11 @@ def _type(name: str) -> Any:
 def compile_query(query: object) -> str:
     if not isinstance(query, ClauseElement):
         raise UsageError(f"The query is a {type(query).__name__}. Give SQL text or a select().")
+    # A bare expression stands in a query of ours, where no table is called `samples`.
+    options = {"literal_binds": True} | (
+        {"include_table": False} if isinstance(query, sa.ColumnElement) else {}
+    )
     try:
-        return str(query.compile(dialect=_Dialect(), compile_kwargs={"literal_binds": True}))
+        return str(query.compile(dialect=_Dialect(), compile_kwargs=options))
     except sa.exc.SQLAlchemyError as error:
         raise ShardcatError(f"The select cannot be written as SQL: {reason(error)}.") from error

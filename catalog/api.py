@@ -1,10 +1,11 @@
 """The `Catalog` class: one method per command, with the same option names."""
 
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 import pyarrow as pa
 
@@ -19,16 +20,22 @@ from catalog.manifests import ManifestReport
 from catalog.querying import Query
 from catalog.records import Dataset
 from catalog.request import Request
+from catalog.selection.mix import MixReport, mix
+from catalog.selection.options import Selection, Weights, split_list
+from catalog.selection.select import SelectReport, select, selection_script
 from catalog.shell import run_shell
 from catalog.showing import describe_catalog, describe_manifest
 from catalog.store import Connection
 from catalog.verifying import VerifyReport, manifest_tasks, verify
+from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
 from loaders.units import parse_count
 
 if TYPE_CHECKING:
     import sqlalchemy
+
+    from catalog.export.run import ExportReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Names: TypeAlias = str | Sequence[str]
@@ -169,13 +176,109 @@ class Catalog:
             return querying.to_table(querying.run(connection, querying.as_text(sql)))
 
     def manifest(
-        self, sql: Query, output: PathLike, *, with_: Mapping[str, PathLike] | None = None
+        self,
+        sql: Query,
+        output: PathLike,
+        *,
+        with_: Mapping[str, PathLike] | None = None,
+        ref: Names = (),
     ) -> ManifestReport:
         """Write the samples that a query selects. Its other columns come along in each row."""
         text = querying.as_text(sql)
         with self._session(with_) as (connection, datasets):
             origin = Origin(manifests.this_command(), text)
-            return manifests.query_to_manifest(connection, datasets, text, output, origin)
+            return manifests.query_to_manifest(
+                connection, datasets, text, output, origin, _names(ref)
+            )
+
+    @overload
+    def select(self, output: PathLike, **options: Any) -> SelectReport: ...
+    @overload
+    def select(self, *, print_sql: Literal[True], **options: Any) -> str: ...
+    def select(  # type: ignore[misc]
+        self,
+        output: PathLike | None = None,
+        *,
+        from_: "Query | os.PathLike[str] | None" = None,
+        where: "Query | None" = None,
+        with_: Mapping[str, PathLike] | None = None,
+        tokens: int | str | None = None,
+        rows: int | str | None = None,
+        max_per: int | str | None = None,
+        carry: Names = (),
+        ref: Names = (),
+        by: "Query | None" = None,
+        lowest: bool = False,
+        from_median: bool = False,
+        min_quantile: float | None = None,
+        sample: bool = False,
+        temperature: float = 1.0,
+        normalize: bool = False,
+        seed: int = 0,
+        per: Names = (),
+        weights: Weights | None = None,
+        shortfall: str = "redistribute",
+        hold_out_shards: int = 0,
+        print_sql: bool = False,
+    ) -> SelectReport | str:
+        """Write the best rows of each domain, up to a budget. `print_sql` returns the script instead."""
+        source = os.fspath(from_) if isinstance(from_, os.PathLike) else from_
+        wish = Selection(
+            source=None if source is None else querying.as_text(source),
+            where=None if where is None else querying.as_text(where),
+            tokens=None if tokens is None else parse_count(tokens, "--tokens"),
+            rows=None if rows is None else parse_count(rows, "--rows"),
+            max_per=None if max_per is None else parse_count(max_per, "--max-per"),
+            carry=split_list(carry),
+            ref=_names(ref),
+            by=None if by is None else querying.as_text(by),
+            lowest=lowest,
+            from_median=from_median,
+            min_quantile=min_quantile,
+            sample=sample,
+            temperature=temperature,
+            normalize=normalize,
+            seed=operator.index(seed),
+            per=split_list(per),
+            weights=weights,
+            shortfall=shortfall,
+            hold_out_shards=operator.index(hold_out_shards),
+        )
+        if print_sql == (output is not None):
+            raise UsageError("Give either the manifest's path or print_sql=True.")
+        with self._session(with_) as (connection, datasets):
+            if output is None:
+                return selection_script(connection, datasets, wish, with_ or {})
+            return select(connection, datasets, wish, output)
+
+    def mix(
+        self,
+        manifests: Mapping[Any, float | str] | Sequence[tuple[PathLike, float | str]],
+        output: PathLike,
+        *,
+        unit: str = "rows",
+        size: int | str = "longest",
+        seed: int = 0,
+    ) -> MixReport:
+        """Interleave manifests, given as {path: weight}. Short ones repeat."""
+        pairs = list(manifests.items() if isinstance(manifests, Mapping) else manifests)
+        with self._session(None) as (connection, datasets):
+            return mix(connection, datasets, pairs, output, unit, size, operator.index(seed))
+
+    def export(
+        self,
+        manifest: PathLike,
+        folder: PathLike,
+        *,
+        as_: str = "parquet",
+        shard_rows: int | str | None = None,
+        workers: int | None = None,
+    ) -> "ExportReport":
+        """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog file."""
+        from catalog.export.run import export
+
+        count = None if shard_rows is None else parse_count(shard_rows, "--shard-rows")
+        return export(Manifest(manifest), Path(os.path.abspath(folder)), as_, count, workers)
 
     def show(self, manifest: PathLike | None = None) -> dict[str, Any]:
         """What the catalog holds, or a manifest, as `catalog show --json` prints it."""

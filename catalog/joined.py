@@ -36,7 +36,8 @@ def attach(connection: Connection, name: str, path: str) -> None:
         raise ShardcatError(f"There is no file {path} for the table {name!r}. Check the path.")
     with reading(path, "a table"):
         if is_manifest(path):
-            _attach_manifest(connection, name, Manifest(path))
+            with registered(connection, "@incoming", translated_table(connection, Manifest(path))):
+                connection.execute(f'CREATE TEMP TABLE {quoted(name)} AS FROM "@incoming"')
         elif formats.split_name(path)[1] == ".txt":
             with open_utf8(File(path, Options())) as (stream, _):
                 words = stream.read().decode().split()
@@ -75,14 +76,14 @@ def _store(connection: Connection, name: str, table: pa.Table) -> None:
         )
 
 
-def _attach_manifest(connection: Connection, name: str, manifest: Manifest) -> None:
+def translated_table(connection: Connection, manifest: Manifest) -> pa.Table:
+    """A manifest's rows, under this catalog's sample ids."""
     table, new_ids = manifest.table(), _translation(connection, manifest)
     if new_ids is not None:
         for column in ("sample_id", *manifest.header.refs):
             ids = pa.chunked_array([_translated(chunk, new_ids) for chunk in table[column].chunks])
             table = table.set_column(table.schema.names.index(column), column, ids)
-    with registered(connection, "@incoming", table):
-        connection.execute(f'CREATE TEMP TABLE {quoted(name)} AS FROM "@incoming"')
+    return table
 
 
 def _translation(connection: Connection, manifest: Manifest) -> Ints | None:

@@ -3,20 +3,21 @@
 import os
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from catalog import ordering, querying, records, views
+from catalog import ordering, querying, records, references, views
 from catalog.records import Dataset
 from catalog.sqltext import quoted, script
 from catalog.store import Connection
-from loaders.errors import ShardcatError, listed
+from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
 from loaders.manifest.writer import write_manifest
 
 _BATCH_ROWS = 1 << 19
-_CHOSEN = quoted("@chosen")
+CHOSEN = quoted("@chosen")
+"""The temporary table that holds the query's rows."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +44,41 @@ def query_to_manifest(
     sql: str,
     path: str | os.PathLike[str],
     origin: Origin,
+    refs: Sequence[str] = (),
     held_out: Collection[int] = (),
+    total_order: bool = False,
+    settled: bool = False,
 ) -> ManifestReport:
+    """`refs` are as --ref spells them. `total_order` promises an ORDER BY without ties, and
+    `settled` a query that is cheap to run twice and gives the same rows each time.
+    """
+    pointers = references.parse_references(refs, datasets)
     inventory = records.load_inventory(connection, datasets)
     order = ordering.identity_order(connection, inventory.shards)
     with querying.explained(datasets):
         query = querying.last_statement(connection, sql)
         columns = _columns(connection, query, datasets)
-        query, ordered = ordering.with_tie_break(connection, query, order)
+        query, ordered = (
+            (query, True) if total_order else ordering.with_tie_break(connection, query, order)
+        )
         # A temporary table spills to disk, keeps its order as `rowid`, and can be read twice.
-        connection.execute(f"CREATE OR REPLACE TEMP TABLE {_CHOSEN} AS {query}")
+        storage = "VIEW" if settled and not ordered and not refs else "TABLE"
+        connection.execute(f"CREATE TEMP {storage} {CHOSEN} AS {query}")
     # Repeats of a sample are put in the order of the columns that they carry.
     terms = [order.format("c.sample_id"), *(f"c.{quoted(name)}" for name in list(columns)[1:])]
     order_by = "c.rowid" if ordered else ", ".join(terms)
-    selected = [f"{value} AS {quoted(name)}" for name, value in columns.items()]
     added, join = _locators(connection, datasets)
+    chosen = connection.sql(f"FROM {CHOSEN}")
+    kinds = dict(zip(chosen.columns, map(str, chosen.types), strict=True))
+    for number, pointer in enumerate(pointers):
+        if pointer.column not in kinds:
+            raise unknown("column", pointer.column, "For --ref, the query", kinds)
+        with querying.explained(datasets):
+            values, another = references.resolve(
+                connection, pointer, number, CHOSEN, kinds[pointer.column], datasets
+            )
+        columns, join = columns | values, f"{join} {another}"
+    selected = [f"{value} AS {quoted(name)}" for name, value in columns.items()]
     if "component" in columns and PASS not in columns:
         same = ", ".join(
             f"c.{name}" for name in ("stage", "component", "sample_id") if name in columns
@@ -65,10 +86,12 @@ def query_to_manifest(
         added.append(
             f"row_number() OVER (PARTITION BY {same} ORDER BY {order_by}) - 1 AS {quoted(PASS)}"
         )
-    rows = f"SELECT {', '.join(selected + added)} FROM {_CHOSEN} c {join} ORDER BY {order_by}"
+    rows = f"SELECT {', '.join(selected + added)} FROM {CHOSEN} c {join} ORDER BY {order_by}"
     with querying.explained(datasets):
         batches = connection.sql(rows).to_arrow_reader(_BATCH_ROWS)
-        header = write_manifest(path, batches, inventory, origin, held_out=held_out)
+        header = write_manifest(
+            path, batches, inventory, origin, [p.column for p in pointers], held_out
+        )
     return ManifestReport(Path(os.path.abspath(path)), header.rows, header.fingerprint)
 
 
@@ -108,7 +131,7 @@ def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -
 
 def _locators(connection: Connection, datasets: dict[str, Dataset]) -> tuple[list[str], str]:
     """The hidden columns that the chosen rows need, and the join that gives them."""
-    in_place = dict(connection.sql(script("chosen_datasets", chosen=_CHOSEN)).fetchall())
+    in_place = dict(connection.sql(script("chosen_datasets", chosen=CHOSEN)).fetchall())
     used = [dataset for dataset in datasets.values() if dataset.id in in_place]
     added = []
     if any(in_place.values()):

@@ -12,6 +12,7 @@ from loaders import tensors
 from loaders.errors import ShardcatError, UsageError
 from loaders.images import Decoder, Mode
 from loaders.manifest.file import Manifest
+from loaders.references import Pick
 from loaders.rows import Rows
 
 
@@ -32,6 +33,7 @@ class ManifestDataset(Dataset[Any]):
         images: Mode = "pil",
         image_size: int | tuple[int, int] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
+        refs: Mapping[str, Pick] | None = None,
         roots: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
@@ -40,6 +42,7 @@ class ManifestDataset(Dataset[Any]):
         self._path = os.path.abspath(path)
         self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
         self._decoder = _decoder(images, image_size)
+        self._picks = dict(refs or {})
         self._roots = {name: os.path.abspath(folder) for name, folder in (roots or {}).items()}
         manifest = Manifest(self._path, self._roots)
         self._length, self._fingerprint = len(manifest), manifest.header.fingerprint
@@ -86,7 +89,7 @@ class ManifestDataset(Dataset[Any]):
         return self._opened[1]
 
     def _rows_of(self, manifest: Manifest) -> Rows:
-        return Rows(manifest, self._columns, self._decoder)
+        return Rows(manifest, self._columns, self._decoder, self._picks, tensors.to_rows)
 
     def _reopen(self) -> Manifest:
         manifest = Manifest(self._path, self._roots)

@@ -19,7 +19,8 @@ from loaders.units import plural, show_size
 @click.option("--format", type=click.Choice(["table", "csv", "json"]), help="[default: table]")
 @click.option("--raw", is_flag=True, help="In CSV, do not guard text that looks like a formula.")
 @options.with_
-@click.option("-o", "--output", metavar="OUT", help="Write the rows as a manifest.")
+@options.ref
+@options.output
 @options.db
 def query(
     catalog: Catalog,
@@ -28,6 +29,7 @@ def query(
     format: str | None,
     raw: bool,
     with_: dict[str, str],
+    ref: tuple[str, ...],
     output: str | None,
 ) -> None:
     """Run SQL, and print the result or write it as a manifest.
@@ -38,13 +40,15 @@ def query(
       catalog query "SELECT sample_id FROM samples WHERE score > 0.5" -o train.manifest
     """
     text = _sql(sql, file)
+    if output is None and ref:
+        raise UsageError("--ref marks a column of a manifest. Give -o OUT.")
     if output is None:
         with catalog._session(with_) as (connection, datasets), querying.explained(datasets):
             results.print_result(querying.run(connection, text), format or "table", raw)
         return
     if format:
         raise UsageError("-o writes a manifest. To save CSV or JSON, redirect the output with >.")
-    report = catalog.manifest(text, output, with_=with_)
+    report = catalog.manifest(text, output, with_=with_, ref=ref)
     say(f"{output}: {plural(report.rows, 'row')}")
 
 

@@ -43,3 +43,11 @@ def named_paths(flag: str, name: str, metavar: str, help: str) -> Callable[[Comm
 with_ = named_paths(
     "--with", "with_", "NAME=FILE", "Make a manifest, Parquet, CSV, JSONL or .txt file a table."
 )
+ref = click.option(
+    "--ref",
+    metavar="COL[=DATASET.KEY]",
+    multiple=True,
+    help="A column that points at other samples, by sample_id or by their KEY.",
+)
+seed = click.option("--seed", default=0, show_default=True, help="For ties and random draws.")
+output = click.option("-o", "--output", metavar="OUT", help="The manifest to write.")

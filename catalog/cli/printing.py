@@ -14,8 +14,9 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
-def say(text: str = "") -> None:
-    click.echo(printable(text))
+def say(text: str = "", aside: bool = False) -> None:
+    """Print a line: to stderr if it is an `aside`."""
+    click.echo(printable(text), err=aside)
 
 
 def print_table(

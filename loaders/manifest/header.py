@@ -36,6 +36,12 @@ class ColumnInfo:
     payload: bool = False
     share: float = 1.0
     """Its part of the file's decoded bytes."""
+    type: bytes = b""
+    """A serialised Arrow schema of one field, whose type holds its values in all shards."""
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.ipc.read_schema(pa.py_buffer(self.type)).field(0).type if self.type else pa.null()
 
 
 @dataclass(frozen=True)

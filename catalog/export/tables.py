@@ -1,0 +1,120 @@
+"""Rows as Parquet or Arrow, under one schema for all files."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.indexable import index_type
+from catalog.indexing import widened
+from catalog.progress import log
+from loaders.columns import BFLOAT16, Column, Columns, as_list, is_list
+from loaders.errors import ShardcatError, listed, reason
+from loaders.rows import Rows
+from loaders.streaming import to_arrow
+from loaders.widening import TEXT
+
+_PROBE_ROWS = 256
+
+
+def export_schema(rows: Rows) -> pa.Schema:
+    """The types that the catalog found. A sample of rows fills in for columns it has not seen."""
+    manifest = rows.manifest
+    sample = rows.read(np.unique(np.linspace(0, len(manifest) - 1, _PROBE_ROWS).astype(np.int64)))
+    del sample["sample_id"]
+    fields, images, spelled = {}, [], []
+    for name, column in sample.items():
+        infos = [c for d in manifest.header.datasets for c in d.columns if c.name == name]
+        kinds = [info.arrow_type for info in infos if info.payload or name not in manifest.carried]
+        if name in manifest.carried:
+            kinds.append(index_type(manifest.schema.field(name).type) or TEXT)
+        values = [value for value in as_list(column) if value is not None]
+        if all(map(pa.types.is_null, kinds)):
+            kinds.append(
+                index_type(to_arrow([without_bfloat16(value) for value in values]).type) or TEXT
+            )
+            kinds[-1] = TEXT if values and isinstance(values[0], dict) else kinds[-1]
+        kind = pa.null()
+        for other in kinds:
+            kind = widened(kind, other, False)
+        fields[name] = _usual(kind)
+        spelled += [name] if kind == TEXT and set(map(type, values)) - {str} else []
+        images += (
+            [name] if pa.types.is_struct(kind) and any(i.kind == "image" for i in infos) else []
+        )
+    if spelled:
+        log.warning(
+            "No one type holds %s, so what is not text is written as JSON.", listed(spelled)
+        )
+    features = {"info": {"features": {name: {"_type": "Image"} for name in images}}}
+    return pa.schema(fields, {"huggingface": json.dumps(features)} if images else None)
+
+
+def _usual(kind: pa.DataType) -> pa.DataType:
+    """With 32-bit offsets, which every reader takes. Batches are far below their 2 GB."""
+    if is_list(kind):
+        return pa.list_(_usual(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _usual(field.type) for field in kind})
+    return {TEXT: pa.string(), pa.large_binary(): pa.binary()}.get(kind, kind)
+
+
+def write_table(batches: Iterable[Columns], schema: pa.Schema, kind: str, target: Path) -> None:
+    import pyarrow.parquet as pq
+
+    with pa.OSFile(str(target), "wb") as sink:
+        if kind == "parquet":
+            writer = pq.ParquetWriter(sink, schema, compression="zstd", write_page_checksum=True)
+        else:
+            writer = pa.ipc.new_file(sink, schema)
+        with writer:
+            for columns in batches:
+                if late := columns.keys() - set(schema.names):
+                    raise ShardcatError(
+                        f"Only some shards have {listed(sorted(late))}, and none was scanned. "
+                        "Export --as mirror, or build without --sidecars-only."
+                    )
+                count = len(next(iter(columns.values())))
+                arrays = [_array(columns.get(f.name, [None] * count), f) for f in schema]
+                writer.write(pa.RecordBatch.from_arrays(arrays, schema=schema))
+
+
+def _array(column: Column, field: pa.Field) -> pa.Array:
+    try:
+        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype != BFLOAT16:
+            return pa.array(column).cast(field.type)
+        values = as_list(column)
+        if field.type == pa.string() and set(map(type, values)) - {str, type(None)}:
+            values = [v if v is None or isinstance(v, str) else to_json(v) for v in values]
+        elif np.ndarray in set(map(type, values)):
+            flat = {(v.ndim, v.dtype.kind) for v in values if v is not None} <= {
+                (1, k) for k in "iuf"
+            }
+            if flat and len({v.dtype for v in values if v is not None}) == 1:
+                return pa.array(values).cast(field.type)
+            values = [v if v is None else without_bfloat16(v).tolist() for v in values]
+        elif pa.types.is_struct(field.type) and bytes in set(map(type, values)):
+            values = [{"bytes": v} if isinstance(v, bytes) else v for v in values]
+        return pa.array(values, field.type)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise ShardcatError(
+            f"The column {field.name!r} does not fit {field.type}: {reason(error)}. "
+            "Export --as mirror or --as webdataset, or one dataset at a time."
+        ) from error
+
+
+def without_bfloat16(value: Any) -> Any:
+    """bfloat16, which only torch has, as float32."""
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
+        return np.asarray(value.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return value
+
+
+def to_json(value: Any) -> str:
+    def spell(item: Any) -> Any:
+        return without_bfloat16(item).tolist() if isinstance(item, np.ndarray) else str(item)
+
+    return json.dumps(value, default=spell)

@@ -1,0 +1,1 @@
+"""`catalog select` and `catalog mix`. The work is done by the queries in sql/."""

@@ -1,0 +1,202 @@
+"""`catalog mix`: interleave manifests by weight."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from catalog import joined, manifests, querying
+from catalog.indexable import index_type
+from catalog.manifests import ManifestReport
+from catalog.progress import log
+from catalog.records import Dataset
+from catalog.selection import shares
+from catalog.sqltext import literal, quoted, script, sql_type
+from catalog.store import Connection, scalar
+from loaders.errors import ShardcatError, UsageError, listed
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import Origin
+from loaders.order.permutation import key_from, subkeys
+from loaders.units import parse_count
+from loaders.widening import has_big_integers, widen
+
+_RUNNING = (
+    'sum("@size") OVER (PARTITION BY "@input" ORDER BY "@place" ROWS UNBOUNDED PRECEDING) - "@size"'
+)
+
+
+@dataclass(frozen=True)
+class ComponentReport:
+    """Amounts are in the mix's unit."""
+
+    name: str
+    weight: float
+    wanted: int
+    available: int
+    delivered: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class MixReport(ManifestReport):
+    unit: str = "rows"
+    components: list[ComponentReport] = field(default_factory=list)
+
+
+def mix(
+    connection: Connection,
+    datasets: dict[str, Dataset],
+    given: Sequence[tuple[str | os.PathLike[str], float | str]],
+    output: str | os.PathLike[str],
+    unit: str,
+    size: int | str,
+    seed: int,
+) -> MixReport:
+    if unit not in ("rows", "tokens"):
+        raise UsageError(f"--unit is {unit!r}. Choose rows or tokens.")
+    if size not in ("longest", "shortest") and not (size := parse_count(size, "--size")):
+        raise UsageError("--size is 0. Give a count, longest or shortest.")
+    inputs, weights = _open(given)
+    names, by_rows = _names(inputs), unit == "rows"
+    with querying.explained(datasets):
+        columns, tables = _inputs(connection, inputs, names, seed, need_tokens=not by_rows)
+        totals = [
+            len(m) if by_rows else _tokens(connection, m, t)
+            for m, t in zip(inputs, tables, strict=True)
+        ]
+    wanted = shares.amounts(weights, totals, size, by_rows)
+    rows = (
+        f"({at}, {literal(names[at])}, '{float(weights[at])!r}'::DOUBLE, {totals[at]}::BIGINT, "
+        f"{wanted[at] // totals[at]}, {wanted[at] % totals[at]}, '{phase!r}'::DOUBLE)"
+        for at, phase in enumerate(shares.phases(weights))
+    )
+    sql = (
+        f"CREATE TEMP TABLE _shares AS FROM (VALUES {', '.join(rows)}) "
+        "t(input, name, weight, total, passes, remainder, phase);\n"
+    ) + script(
+        "mix",
+        inputs="\nUNION ALL\n".join(tables),
+        columns=", ".join(f"r.{quoted(name)}" for name in columns),
+        names=", ".join(map(literal, names)),
+        size="1" if by_rows else "tokens",
+        before='"@place"' if by_rows else _RUNNING,
+        partial_before=_RUNNING,
+    )
+    planned = zip(names, weights, wanted, totals, strict=True)
+    facts = [{"name": n, "weight": float(w), "wanted": a, "available": t} for n, w, a, t in planned]
+    origin = Origin(manifests.this_command(), sql, {"unit": unit, "components": facts})
+    refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
+    written = manifests.query_to_manifest(
+        connection, datasets, sql, output, origin, refs, total_order=True
+    )
+    amount = "count(*)" if by_rows else "sum(tokens)::BIGINT"
+    counts = connection.sql(
+        f"SELECT component::VARCHAR, {amount}, count(*) FROM {manifests.CHOSEN} GROUP BY 1"
+    )
+    got = {name: counted for name, *counted in counts.fetchall()}
+    reports = [ComponentReport(*fact.values(), *got.get(fact["name"], (0, 0))) for fact in facts]  # type: ignore[arg-type]
+    return MixReport(**vars(written), unit=unit, components=reports)
+
+
+def _open(
+    given: Sequence[tuple[str | os.PathLike[str], float | str]],
+) -> tuple[list[Manifest], list[Fraction]]:
+    inputs, weights = [], []
+    for path, value in given:
+        try:
+            weight = Fraction(str(value))
+        except (ValueError, ZeroDivisionError):
+            weight = Fraction(-1)
+        if weight < 0:
+            raise UsageError(
+                f"{os.fspath(path)} has the weight {value!r}. Use a number, 0 or more."
+            )
+        manifest = Manifest(path)
+        if weight:
+            inputs.append(manifest)
+            weights.append(weight)
+        else:
+            log.warning("%s has the weight 0, and is left out.", manifest.path)
+    if not inputs:
+        raise UsageError("Nothing to mix. Give at least one manifest a weight above 0.")
+    return inputs, weights
+
+
+def _names(inputs: list[Manifest]) -> list[str]:
+    """Each file's stem, or where those clash, as much of its path as differs."""
+    paths = [Path(manifest.path) for manifest in inputs]
+    if len(set(paths)) < len(paths):
+        raise UsageError("A manifest is named twice. Name it once, with the sum of its weights.")
+    common = os.path.commonpath(paths)
+    for spell in (lambda p: p.stem, lambda p: str(p.relative_to(common).with_suffix(""))):
+        if len(set(names := list(map(spell, paths)))) == len(paths):
+            return names
+    return [str(path.relative_to(common)) for path in paths]
+
+
+def _inputs(
+    connection: Connection, inputs: list[Manifest], names: list[str], seed: int, need_tokens: bool
+) -> tuple[list[str], list[str]]:
+    """The mix's columns, and for each input a query that gives all of them in the same types."""
+    carried = [name for manifest in inputs for name in manifest.carried if name != "component"]
+    columns = list(dict.fromkeys(["sample_id", *carried, *(["tokens"] if need_tokens else [])]))
+    casts = {name: _cast(name, inputs) for name in columns}
+    in_catalog, queries = set(connection.sql("FROM samples").columns), []
+    for at, manifest in enumerate(inputs):
+        places = np.arange(len(manifest))
+        table = joined.translated_table(connection, manifest).append_column("@place", [places])
+        draws = subkeys(key_from("mix", seed, names[at]), places)
+        connection.register(f"_input_{at}", table.append_column("@draw", [draws]))
+        # A column that only other inputs carry would otherwise hide this one's own values.
+        homes = {
+            n: "m" if n in table.schema.names else "s" if n in in_catalog else None for n in columns
+        }
+        for name in {name for other in inputs for name in other.header.refs} - set(
+            manifest.header.refs
+        ):
+            if homes[name] == "m":
+                raise ShardcatError(
+                    f"{name!r} is a --ref column in some manifests but not in {manifest.path}. "
+                    "Make them alike."
+                )
+            homes[name] = None
+        values = (
+            f"{f'{home}.{quoted(n)}' if home else 'NULL'}{casts[n] if home != 's' else ''} AS {quoted(n)}"
+            for n, home in homes.items()
+        )
+        join = " JOIN samples s ON s.sample_id = m.sample_id" if "s" in homes.values() else ""
+        queries.append(
+            f'SELECT {", ".join(values)}, {at} AS "@input", "@place", "@draw" FROM _input_{at} m{join}'
+        )
+    return columns, queries
+
+
+def _cast(name: str, inputs: list[Manifest]) -> str:
+    """The cast that gives a column one type in all inputs, if it needs one."""
+    arrays = [manifest.table()[name] for manifest in inputs if name in manifest.carried]
+    arrays = [array for array in arrays if array.null_count < len(array)]
+    if len({array.type for array in arrays}) < 2:
+        return ""
+    kind, big = pa.null(), any(has_big_integers(chunk) for a in arrays for chunk in a.chunks)
+    for other in (index_type(array.type) for array in arrays):
+        if other is None or (kind := widen(kind, other, big)) is None:
+            raise ShardcatError(
+                f"The manifests hold {name!r} as {listed({str(a.type) for a in arrays})}, and no "
+                "type fits them all. Cast or rename it in their queries."
+            )
+    return f"::{sql_type(kind)}"
+
+
+def _tokens(connection: Connection, manifest: Manifest, query: str) -> int:
+    counts = f"SELECT [count(*) FILTER (tokens IS NULL OR tokens < 0), sum(tokens)] FROM ({query})"
+    missing, total = scalar(connection, counts)
+    if missing or not total:
+        raise ShardcatError(
+            f"{manifest.path} has {int(missing) or len(manifest):,} rows with no token count. "
+            "Run `catalog annotate --count-tokens`, filter them out, or mix by --unit rows."
+        )
+    return int(total)
