@@ -8,7 +8,7 @@ import sys
 
 from benchmarks.harness import HOME
 
-NAMES = ("getitems",)
+NAMES = ("getitems", "shards")
 
 
 def main() -> None:

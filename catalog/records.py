@@ -65,6 +65,10 @@ class Column:
         return f"c{self.number}"
 
     @property
+    def type_bytes(self) -> bytes:
+        return bytes(pa.schema({"": self.type}).serialize())
+
+    @property
     def stored_type(self) -> pa.DataType:
         return pa.int64() if self.payload else self.type
 
@@ -143,10 +147,7 @@ def save_dataset(connection: Connection, db: Path, dataset: Dataset) -> None:
     for table, rows in {
         "datasets": [{"name": dataset.name, "settings": settings}],
         "roots": [{"name": r.name, "path": r.path, "relative": r.relative} for r in placed],
-        "columns": [
-            vars(column) | {"type": pa.schema({"": column.type}).serialize().to_pybytes()}
-            for column in dataset.columns
-        ],
+        "columns": [vars(column) | {"type": column.type_bytes} for column in dataset.columns],
     }.items():
         insert_rows(connection, table, [row | {"dataset_id": dataset.id} for row in rows])
 
@@ -199,7 +200,14 @@ def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:
         share = column.bytes / max(totals[column.part], 1)
         columns.append(
             ColumnInfo(
-                column.name, column.part, column.field, kind, dtype, bool(column.payload), share
+                column.name,
+                column.part,
+                column.field,
+                kind,
+                dtype,
+                bool(column.payload),
+                share,
+                column.type_bytes,
             )
         )
     return DatasetInfo(dataset.name, dataset.settings.options, columns, unscanned)

@@ -69,7 +69,6 @@ def write_dataset_view(connection: Connection, dataset: Dataset) -> None:
             "dataset_view",
             view=quoted(dataset.name),
             table=dataset.table,
-            dataset_id=dataset.id,
             name=literal(dataset.name),
             source=expression(dataset, "source"),
             domain=expression(dataset, "domain"),

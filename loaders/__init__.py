@@ -13,11 +13,33 @@ from loaders.errors import ShardcatError
 if TYPE_CHECKING:
     from loaders.dataset import ManifestDataset
     from loaders.loader import Loader
+    from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards
+    from loaders.references import Pick
+    from loaders.sampler import BatchSampler
+    from loaders.trimming import TrimPadding
 
-__all__ = ["Loader", "ManifestDataset", "ShardcatError"]
+__all__ = [
+    "BatchSampler",
+    "Blocks",
+    "ByLength",
+    "GroupBy",
+    "Loader",
+    "ManifestDataset",
+    "Pack",
+    "Pick",
+    "ShardcatError",
+    "Shards",
+    "TrimPadding",
+]
 
 # Imported on first use: `catalog` needs this package's formats, and must not wait for torch.
-_HOMES = {"Loader": "loader", "ManifestDataset": "dataset"}
+_HOMES = {
+    "BatchSampler": "sampler",
+    "Loader": "loader",
+    "ManifestDataset": "dataset",
+    "Pick": "references",
+    "TrimPadding": "trimming",
+} | dict.fromkeys(("Blocks", "ByLength", "GroupBy", "Pack", "Shards"), "order.rules")
 
 
 def __getattr__(name: str) -> object:

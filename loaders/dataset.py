@@ -1,5 +1,6 @@
 """A manifest as a map-style torch Dataset."""
 
+import copy
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,16 @@ from loaders import tensors
 from loaders.errors import ShardcatError, UsageError
 from loaders.images import Decoder, Mode
 from loaders.manifest.file import Manifest
+from loaders.order.permutation import key_from
 from loaders.references import Pick
 from loaders.rows import Rows
+
+
+class Indices(list[int]):
+    """A batch from `BatchSampler`. What the rows depend on travels with it, even to a worker."""
+
+    key = 0
+    is_padding: bool | None = None
 
 
 class ManifestDataset(Dataset[Any]):
@@ -22,7 +31,7 @@ class ManifestDataset(Dataset[Any]):
     A row is a dict of `sample_id`, the shard's columns and the manifest's. `columns` narrows what
     is read. `images` is "pil", "tensor" (uint8, CHW) or "bytes"; `image_size`, a side or (height,
     width), scales them to cover that size and crops the centre. `transform` is applied to each
-    row. `roots` says where data has moved, by dataset name.
+    row. `refs` picks among lists of references. `roots` says where data has moved, by dataset name.
     """
 
     def __init__(
@@ -43,6 +52,7 @@ class ManifestDataset(Dataset[Any]):
         self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
         self._decoder = _decoder(images, image_size)
         self._picks = dict(refs or {})
+        self.set_epoch(0)
         self._roots = {name: os.path.abspath(folder) for name, folder in (roots or {}).items()}
         manifest = Manifest(self._path, self._roots)
         self._length, self._fingerprint = len(manifest), manifest.header.fingerprint
@@ -70,9 +80,15 @@ class ManifestDataset(Dataset[Any]):
                 )
             positions = positions % self._length
         rows = self._rows
-        columns = rows.read(positions)
+        columns = rows.read(positions, indices.key if isinstance(indices, Indices) else self._key)
+        if isinstance(indices, Indices) and indices.is_padding is not None:
+            columns["is_padding"] = np.full(len(positions), indices.is_padding)
         items = tensors.to_rows(columns, rows.tensor_names)
         return items if self.transform is None else list(map(self.transform, items))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Redraw random picks of references. A Loader or a BatchSampler has no need of this."""
+        self._key = key_from(0, operator.index(epoch), "references")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": None}
@@ -87,6 +103,12 @@ class ManifestDataset(Dataset[Any]):
             manifest = self._opened[1].manifest if self._opened else self._reopen()
             self._opened = os.getpid(), self._rows_of(manifest)
         return self._opened[1]
+
+    def _narrowed(self, columns: list[str]) -> "ManifestDataset":
+        other = copy.copy(self)
+        other._columns, other._picks = columns, {}
+        other._opened = os.getpid(), other._rows_of(self._rows.manifest)
+        return other
 
     def _rows_of(self, manifest: Manifest) -> Rows:
         return Rows(manifest, self._columns, self._decoder, self._picks, tensors.to_rows)

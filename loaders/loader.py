@@ -1,80 +1,173 @@
-"""Batches from a ManifestDataset."""
+"""The training loader."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import os
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any, Literal
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from loaders import tensors
+from loaders.cursor import Cursor
 from loaders.dataset import ManifestDataset
-from loaders.errors import UsageError
-from loaders.order.permutation import key_from, permute
+from loaders.errors import ShardcatError, UsageError
+from loaders.feeding.badrows import BadRows
+from loaders.feeding.device import Delivery, checked_device, moved
+from loaders.feeding.maker import Maker
+from loaders.feeding.workers import InCaller, Processes, Threads, Workers, results_of
+from loaders.order.plan import Step
+from loaders.order.rules import Batching, Shuffle, whole_number
+from loaders.sources import cores
 
-
-class _Batches(Dataset[Any]):
-    def __init__(self, dataset: ManifestDataset, collate_fn: Any) -> None:
-        self.dataset, self.collate_fn = dataset, collate_fn
-
-    def __getitem__(self, positions: Any) -> Any:
-        rows, transform = self.dataset._rows, self.dataset.transform
-        columns = rows.read(positions)
-        if transform is None and self.collate_fn is None:
-            return tensors.to_batch(columns, rows.tensor_names)
-        items = tensors.to_rows(columns, rows.tensor_names)
-        items = list(map(transform, items)) if transform else items
-        return self.collate_fn(items) if self.collate_fn else tensors.collate(items, columns)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+_MOST_DECODERS = 8
 
 
 class Loader:
-    """Batches as dicts of columns. Each pass is the next epoch, with a shuffle of its own."""
+    """Batches from a ManifestDataset, in one order on any number of ranks and workers.
+
+    `batch_size` is per rank, and rank r takes the r-th slice of each global batch. A batch is a
+    dict of columns, unless `collate_fn` makes something else of its rows. A pass goes on from
+    where the last one stopped, and a finished one moves to the next epoch.
+
+    With `on_error="replace"`, a row that cannot be decoded gives way to another and is logged to
+    `error_log`, until such rows pass `max_error_rate`.
+    """
 
     def __init__(
         self,
         dataset: ManifestDataset,
         batch_size: int,
         *,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         seed: int = 0,
+        batching: Batching = None,
         drop_last: bool = False,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        device: str | torch.device | None = None,
+        device: str | int | torch.device | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_error: Literal["raise", "replace"] = "raise",
+        error_log: str | os.PathLike[str] | None = None,
+        max_error_rate: float = 0.01,
     ) -> None:
-        if batch_size < 1:
-            raise UsageError(f"batch_size is {batch_size!r}. Give a positive whole number.")
+        if on_error not in ("raise", "replace"):
+            raise UsageError(f"on_error is {on_error!r}. Choose 'raise' or 'replace'.")
+        if collate_fn is not None and not callable(collate_fn):
+            raise UsageError(f"collate_fn is {collate_fn!r}. Give a function of a list of rows.")
         self.dataset, self.batch_size = dataset, batch_size
-        self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
-        self._workers, self._collate_fn, self._device = num_workers, collate_fn, device
-        self._epoch = 0
+        self._cursor = Cursor(
+            dataset, batch_size, shuffle, seed, batching, drop_last, rank, world_size
+        )
+        self._num_workers = whole_number("num_workers", num_workers, 0)
+        self._collate_fn, self._replace = collate_fn, on_error == "replace"
+        self._device = None if device is None else checked_device(device)
+        self._bad = BadRows(dataset._path, error_log, max_error_rate)
+        self._counts = dict.fromkeys(("rows", "batches", "cache_hits", "cache_misses"), 0)
+        self._seconds = self._waited = 0.0
+        self._pass: object = None
+        self._workers: tuple[object, Workers] | None = None
+        self._current_workers()
 
     def __len__(self) -> int:
-        return (
-            len(self.dataset) + (0 if self._drop_last else self.batch_size - 1)
-        ) // self.batch_size
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        """Batches in an epoch, the same on all ranks."""
+        return self._cursor.refresh().steps
 
     def __iter__(self) -> Iterator[Any]:
-        batches = _Batches(self.dataset, self._collate_fn)
-        for batch in DataLoader(
-            batches, None, sampler=self._plan(), num_workers=self._workers, collate_fn=_unchanged
-        ):
-            if self._device is not None:
-                batch = torch.utils._pytree.tree_map_only(
-                    torch.Tensor, lambda tensor: tensor.to(self._device), batch
-                )
-            yield batch
-        self._epoch += 1
+        return self._batches(endless=False)
 
-    def _plan(self) -> Iterator[Any]:
-        rows, key = len(self.dataset), key_from(self._seed, self._epoch)
-        for step in range(len(self)):
-            positions = np.arange(step * self.batch_size, min((step + 1) * self.batch_size, rows))
-            yield permute(positions, rows, key) if self._shuffle else positions
+    def endless(self) -> Iterator[Any]:
+        """Batches from here on, epoch after epoch, with no pause between them."""
+        return self._batches(endless=True)
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the next pass at this epoch. A position restored within it is kept."""
+        self._cursor.set_epoch(epoch)
+        self._pass = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches delivered so far: small JSON, equal on all ranks."""
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, under any ranks and workers with the same global batch size."""
+        self._cursor.restore(state)
+        self._pass = None
+
+    def stats(self) -> dict[str, float]:
+        """This rank's totals. `wait_share` is the part of the time spent waiting for a batch."""
+        seconds = self._seconds or 1.0
+        return self._counts | {
+            "rows_per_second": self._counts["rows"] / seconds,
+            "wait_share": self._waited / seconds,
+            "replaced_rows": self._bad.replaced,
+        }
+
+    def close(self) -> None:
+        """Stop the worker processes now, rather than when the loader is dropped."""
+        if self._workers:
+            self._workers[1].close()
+        self._workers = self._pass = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_workers": None, "_pass": None}
+
+    def _current_workers(self) -> Workers:
+        """The workers, made anew only if the ranks or the transform have changed."""
+        cursor = self._cursor
+        plan = cursor.refresh()
+        key = plan, cursor.rank, self.dataset.transform, os.getpid()
+        if self._workers is None or self._workers[0] != key:
+            maker = Maker(
+                self.dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
+            )
+            self._workers = key, _workers_for(maker, self._num_workers)
+        return self._workers[1]
+
+    def _batches(self, endless: bool) -> Generator[Any]:
+        cursor, counts = self._cursor, self._counts
+        self._pass = this_pass = object()
+        asked = handed = time.perf_counter()
+        with closing(self._made(cursor.steps(endless))) as made:
+            for step, result in made if self._device is None else moved(made, self._device):
+                if result.error is not None:
+                    raise result.error
+                rows = step.documents.sequences if step.documents else len(step.positions)
+                if result.bad:
+                    self._bad.note(self.dataset._rows.manifest, result.bad, counts["rows"] + rows)
+                cursor.delivered(step)
+                counts["rows"] += rows
+                counts["batches"] += 1
+                now = time.perf_counter()
+                self._waited += now - asked
+                self._seconds, handed = self._seconds + now - handed, now
+                yield result.batch
+                asked = time.perf_counter()
+                if self._pass is not this_pass:
+                    raise ShardcatError(
+                        "The loader was moved, or iterated again, during a pass. "
+                        "Start a new pass, or make a second Loader."
+                    )
+        cursor.finish()
+
+    def _made(self, steps: Iterator[Step]) -> Generator[Delivery]:
+        with closing(results_of(self._current_workers(), steps)) as tasks:
+            for task, results in tasks:
+                self._counts["cache_hits"] += results.cache_hits
+                self._counts["cache_misses"] += results.cache_misses
+                yield from zip(task, results.made, strict=False)
+
+
+def _workers_for(maker: Maker, count: int) -> Workers:
+    if maker.runs_python:
+        return Processes(maker, count) if count else InCaller(maker)
+    if not maker.decodes_images:
+        # Building Python values holds the GIL, so a second thread would only contend for it.
+        return Threads(maker, 1) if count else InCaller(maker)
+    share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    threads = count or min(share, _MOST_DECODERS)
+    return Threads(maker, threads) if count or threads > 1 else InCaller(maker)

@@ -64,6 +64,10 @@ class Rows:
         }
         self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
         self.tensor_names = _tensor_names(columns)
+        read = (
+            c for d in all_datasets for c in d.columns if ref_parts or c.name in self.read_names
+        )
+        self.decodes_images = decoder.mode != "bytes" and any(c.kind == "image" for c in read)
         self._ref_readers: list[Reader] = []
         self._everything = names is None and self._open_ended
         self._reader = self._make_reader(None if self._everything else self.read_names, decoder)
@@ -127,6 +131,20 @@ class Rows:
         for name in names:
             if name not in known:
                 raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
+
+    def where(self, position: int) -> str:
+        """The row at a position, as messages name it."""
+        at, fileset = self.manifest.locate(np.array([position])), self.context.files
+        return fileset.entry(int(fileset.of_part("")[at.shards[0]])).where(int(at.rows[0]))
+
+    def is_uniform(self, columns: Columns) -> bool:
+        """Whether any slice of these columns is what reading only its rows would give."""
+        lists = (column for column in columns.values() if isinstance(column, list))
+        alike = all(
+            type(None) not in (kinds := set(map(type, c))) and not kinds & {int, float, bool}
+            for c in lists
+        )
+        return alike and not self._open_ended
 
     def cache_bytes(self) -> int:
         """About how much cache one pass over the manifest fills."""

@@ -18,6 +18,28 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int64) if array.dtype in _WIDENED else array)
 
 
+def to_array(value: Any) -> Any:
+    """A tensor or a list as an array. Anything else is left as it is."""
+    if isinstance(value, list):
+        return np.asarray(value, None if value else np.int64)
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (
+        value.view(torch.int16).numpy().view(BFLOAT16)
+        if value.dtype == torch.bfloat16
+        else value.numpy()
+    )
+
+
+def own_slice(column: Column, start: int, end: int) -> Column:
+    """Some rows, in memory of their own. Widening makes that copy where it is due anyway."""
+    if isinstance(column, list):
+        return column[start:end]
+    return column[start:end].astype(
+        np.int64 if column.dtype in _WIDENED and column.ndim > 1 else column.dtype
+    )
+
+
 def to_values(column: Column, is_tensor: bool = False) -> list[Any]:
     """One value per row. `is_tensor` makes tensors of scalars, and looks for them in lists."""
     if isinstance(column, np.ndarray) and is_tensor and column.ndim == 1:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from catalog.cli.printing import print_table
 from catalog.progress import log
 from catalog.sqltext import literal
-from loaders.formats.base import distinct
+from loaders.naming import distinct
 from loaders.units import plural
 
 _TABLE_ROWS = 1000

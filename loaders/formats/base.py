@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from loaders.columns import Ints
 from loaders.errors import ShardcatError
-from loaders.naming import distinct as distinct
+from loaders.naming import distinct
 
 Fields: TypeAlias = Collection[str] | None
 """The fields to read. None is all of them."""

@@ -83,6 +83,8 @@ class Header:
     datasets: list[DatasetInfo]
     roots: list[Root]
     refs: list[str]
+    in_shard_order: bool
+    """Rows come shard by shard, in the order of the shard list."""
 
 
 def encode(header: Header, tables: dict[str, pa.Table]) -> dict[str, bytes]:

@@ -78,6 +78,7 @@ class _Tally:
         self._referenced = np.zeros_like(self._selected)
         self._fingerprint = Fingerprint(inventory.shards)
         self._sources = Numbering()
+        self._in_shard_order, self._last_shard = True, 0
         self.strata: strata.StrataIndex | None = None
 
     def add(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -96,6 +97,7 @@ class _Tally:
                 self._fingerprint.add_values((name,), array)
         if SOURCE in columns:
             columns[SOURCE] = pa.array(self._sources.add(columns[SOURCE]).astype(np.int32))
+            self._fingerprint.add_values((SOURCE,), columns[SOURCE])
         if columns.keys() & set(strata.KEYS):
             self.strata = self.strata or strata.StrataIndex()
             columns |= self.strata.reserve(batch)
@@ -116,6 +118,9 @@ class _Tally:
                 "catalog. Take ids from `samples`; those of another catalog mean nothing here."
             )
         self._fingerprint.add_samples(name, ids, shards)
+        if name == "sample_id" and self._in_shard_order:
+            self._in_shard_order = bool(np.diff(shards, prepend=self._last_shard).min() >= 0)
+            self._last_shard = shards[-1]
         return np.bincount(shards, minlength=len(self._selected))
 
     def finish(
@@ -139,6 +144,7 @@ class _Tally:
             datasets=[dataset for dataset in self._inventory.datasets if dataset.name in used],
             roots=[r.seen_from(folder, r.path) for r in self._inventory.roots if r.dataset in used],
             refs=self._refs,
+            in_shard_order=self._in_shard_order,
         )
         sources = pa.table({"name": pa.array(self._sources.values, pa.large_string())})
         return summary, {"shards": shards, "files": files, "sources": sources}

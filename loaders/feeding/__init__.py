@@ -1,0 +1,1 @@
+"""From planned steps to batches in the training loop: making, workers, devices and bad rows."""

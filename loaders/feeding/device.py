@@ -1,0 +1,78 @@
+"""Move batches to a device. For CUDA, from pinned memory on a stream of their own."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+
+from loaders.errors import UsageError, reason
+from loaders.feeding.maker import Made
+from loaders.order.plan import Step
+
+Delivery = tuple[Step, Made]
+
+
+def checked_device(device: str | int | torch.device) -> torch.device:
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device is {device!r}: {reason(error)}.") from error
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise UsageError(f"device is {device!r}, but torch finds no GPU. Leave device out.")
+    return chosen
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """The same structure with every tensor changed."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        changed.update({key: map_tensors(item, change) for key, item in value.items()})
+        return changed
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {str, bytes, int, float}:
+        items = [map_tensors(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in fields(value):
+            object.__setattr__(record, field.name, map_tensors(getattr(value, field.name), change))
+        return record
+    return value
+
+
+def moved(deliveries: Iterator[Delivery], device: torch.device) -> Generator[Delivery]:
+    if device.type == "cuda":
+        yield from _one_ahead(deliveries, device)
+        return
+    for step, made in deliveries:
+        made.batch = map_tensors(made.batch, lambda tensor: tensor.to(device))
+        yield step, made
+
+
+def _one_ahead(deliveries: Iterator[Delivery], device: torch.device) -> Iterator[Delivery]:
+    """Start each batch's copy before handing over the one before, so that it overlaps that step."""
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def upload(tensor: torch.Tensor) -> torch.Tensor:
+        # torch keeps a pinned block from being reused until the copy from it has run.
+        return (tensor if tensor.is_cuda else tensor.pin_memory()).to(device, non_blocking=True)
+
+    def hand_over(delivery: Delivery, copied: torch.cuda.Event) -> Delivery:
+        current = torch.cuda.current_stream(device)
+        current.wait_event(copied)
+        map_tensors(delivery[1].batch, lambda tensor: tensor.record_stream(current))
+        return delivery
+
+    waiting = None
+    for step, made in deliveries:
+        with torch.cuda.stream(stream):
+            made.batch = map_tensors(made.batch, upload)
+        started = (step, made), stream.record_event()
+        if waiting:
+            yield hand_over(*waiting)
+        waiting = started
+    if waiting:
+        yield hand_over(*waiting)

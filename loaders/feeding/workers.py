@@ -1,0 +1,179 @@
+"""Run a Maker over steps: in the caller, on threads, or in persistent worker processes.
+
+Reading and decoding release the GIL, so threads serve them with nothing to hand over. Processes
+are for users' own Python code.
+"""
+
+import io
+import pickle
+import traceback
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from loaders.errors import ShardcatError
+from loaders.feeding.maker import Maker, Results
+from loaders.order.plan import Step
+
+_MOST_STEPS = 64
+_PIPE_BYTES = 256 << 10
+
+
+class Workers(Protocol):
+    task_seconds: float
+    """How long a task should take for its hand-over not to matter."""
+
+    def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]: ...
+
+    def close(self) -> None:
+        """Stop whatever outlives a pass."""
+        return
+
+
+def results_of(workers: Workers, steps: Iterator[Step]) -> Generator[tuple[list[Step], Results]]:
+    """Steps go out in tasks that grow while they are quick. No batch depends on that."""
+    sent: deque[list[Step]] = deque()
+    size = 1
+
+    def tasks() -> Iterator[list[Step]]:
+        while task := list(islice(steps, size)):
+            sent.append(task)
+            yield task
+
+    running = workers.run(tasks())
+    try:
+        for results in running:
+            task = sent.popleft()
+            ideal = workers.task_seconds * len(task) / max(results.seconds, 1e-6)
+            size = max(1, min(int(ideal), 2 * size, _MOST_STEPS))
+            yield task, results
+    finally:
+        running.close()
+
+
+class InCaller(Workers):
+    task_seconds = 0.003
+
+    def __init__(self, maker: Maker) -> None:
+        self._maker = maker
+
+    def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
+        for task in tasks:
+            yield self._maker.make(task)
+
+
+class Threads(Workers):
+    task_seconds = 0.01
+
+    def __init__(self, maker: Maker, count: int) -> None:
+        self._maker, self._count = maker, count
+
+    def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
+        pool = ThreadPoolExecutor(self._count, "shardcat")
+        running: deque[Future[Results]] = deque()
+        try:
+            for task in tasks:
+                running.append(pool.submit(self._maker.make, task))
+                if len(running) > self._count:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+class Processes(Workers):
+    """torch's DataLoader starts, watches and stops the processes. They outlast a pass."""
+
+    task_seconds = 0.05
+
+    def __init__(self, maker: Maker, count: int) -> None:
+        self._feed = _Feed()
+        self._loader: DataLoader[Any] = DataLoader(
+            _Service(maker),
+            batch_size=None,
+            sampler=self._feed,
+            num_workers=count,
+            collate_fn=_unchanged,
+            persistent_workers=True,
+            generator=torch.Generator(),  # Or it would draw from the training loop's.
+        )
+
+    def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
+        self._feed.tasks = tasks
+        for pickled, sizes, shared in self._loader:
+            blocks = np.split(shared.numpy(), np.cumsum(sizes)[:-1]) if sizes else []
+            # Copies, so that a batch that is kept holds no shared memory and no descriptor.
+            yield pickle.loads(pickled, buffers=[block.copy() for block in blocks])
+
+    def close(self) -> None:
+        self._loader._iterator = None  # Its finaliser stops the processes.
+
+
+class _Feed:
+    tasks: Iterator[list[Step]]
+
+    def __iter__(self) -> Iterator[list[Step]]:
+        return self.tasks
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+class _Service(Dataset[Any]):
+    """In a worker: make a task's batches, and put all their large tensors in one shared block."""
+
+    def __init__(self, maker: Maker) -> None:
+        self._maker = maker
+
+    def __getitem__(self, task: Any) -> tuple[bytes, list[int], torch.Tensor | None]:
+        results = self._maker.make(task)
+        for made in results.made:
+            made.error = made.error and _portable(made.error)
+        large: list[memoryview] = []
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes >= _PIPE_BYTES:
+                large.append(buffer.raw())
+            return buffer.raw().nbytes < _PIPE_BYTES
+
+        _Pickler(out := io.BytesIO(), 5, buffer_callback=in_band).dump(results)
+        sizes = [block.nbytes for block in large]
+        if not large:
+            return out.getvalue(), sizes, None
+        storage = torch.UntypedStorage._new_shared(sum(sizes))  # type: ignore[no-untyped-call]
+        shared = torch.empty(0, dtype=torch.uint8).set_(storage)
+        np.concatenate([np.frombuffer(block, np.uint8) for block in large], out=shared.numpy())
+        return out.getvalue(), sizes, shared
+
+
+class _Pickler(pickle.Pickler):
+    """Sends tensors as arrays. torch's own way costs a file descriptor for each."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.requires_grad:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.numpy(),)
+        except (TypeError, RuntimeError):
+            return NotImplemented
+
+
+def _portable(error: Exception) -> Exception:
+    """The error with its traceback as a note, in a form that survives pickling."""
+    if isinstance(error, ShardcatError):
+        return error
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In a loader worker:\n{trace}")
+    return copy

@@ -1,0 +1,190 @@
+"""The planned global batch at each step: a pure function of the manifest, the seed and the options.
+
+Nothing here knows of workers. Ranks only take slices.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from loaders.columns import Ints
+from loaders.errors import UsageError
+from loaders.manifest.file import Manifest
+from loaders.order import shuffles
+from loaders.order.indexes import Groups, Strata, codes_of, group_index, lengths_of, strata_index
+from loaders.order.packing import Documents, TokenStream
+from loaders.order.permutation import key_from, permute, subkeys
+from loaders.order.rules import Batching, Blocks, ByLength, GroupBy, Pack, Shards, Shuffle
+
+VERSION = 1
+"""Of everything that decides the order. A saved state is exact only under its own version."""
+
+_ROWS_AT_ONCE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Options:
+    global_batch_size: int
+    shuffle: Shuffle
+    seed: int
+    batching: Batching
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shuffle, bool | Shards | Blocks):
+            raise UsageError(
+                f"shuffle is {self.shuffle!r}. Give True, False, Shards() or Blocks(rows, window)."
+            )
+        if not isinstance(self.batching, GroupBy | ByLength | Pack | None):
+            raise UsageError(
+                f"batching is {self.batching!r}. Give GroupBy(...), ByLength(...) or Pack(...)."
+            )
+
+
+@dataclass(slots=True)
+class Step:
+    """One rank's part of one batch."""
+
+    epoch: int
+    number: int
+    positions: Ints
+    is_padding: bool = False
+    """The rank was left with nothing, and repeats another's row."""
+    documents: Documents | None = None
+    """When packing: how the rows at `positions` lie in the sequences."""
+
+
+class Plan:
+    """An epoch is a line of places, and a step is a span of it.
+
+    The places are rows, or when packing, sequences. A shuffle decides what stands at each.
+    """
+
+    def __init__(self, manifest: Manifest, options: Options) -> None:
+        self.manifest, self.options = manifest, options
+        rule, size = options.batching, options.global_batch_size
+        column = rule.column if isinstance(rule, GroupBy) else None
+        self._groups: Groups | None = None if column is None else group_index(manifest, column)
+        self._strata: Strata = strata_index(manifest, column, isinstance(options.shuffle, Shards))
+        self._stream = None
+        sizes = np.array([len(manifest)]) if self._groups is None else self._groups.sizes
+        if isinstance(rule, ByLength):
+            lengths_of(manifest, np.zeros(1, np.int64), rule.column, "ByLength")
+        elif isinstance(rule, Pack):
+            self._stream = TokenStream(manifest, rule, options, self._shuffled)
+            sizes = np.array([self._stream.sequences(options.drop_last)])
+        self._sizes = sizes
+        self._counts: Ints = sizes // size if options.drop_last else -(-sizes // size)
+        self.steps = int(self._counts.sum())
+        if not self.steps:
+            what = (
+                "sequences" if self._stream else "rows in its largest group" if column else "rows"
+            )
+            raise UsageError(
+                f"{manifest.path} has {sizes.max():,} {what}, too few for a global batch of "
+                f"{size:,} with drop_last. Lower batch_size, or pass drop_last=False."
+            )
+        self.smallest_batch = size if options.drop_last else int(((sizes - 1) % size).min()) + 1
+        # Each of these tables is needed for many steps in a row.
+        self._schedule = lru_cache(1)(self._make_schedule)
+        self._run_shuffle = lru_cache(1)(self._make_run_shuffle)
+        self._window = lru_cache(2)(self._make_window)
+
+    def key(self, epoch: int, purpose: str) -> int:
+        return key_from(self.options.seed, epoch, purpose)
+
+    def walk(self, epoch: int, first: int, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
+        """A rank's steps from `first` to the end of the epoch."""
+        stride = max(1, _ROWS_AT_ONCE * ranks // self.options.global_batch_size)
+        for start in range(first, self.steps, stride):
+            numbers = np.arange(start, min(start + stride, self.steps))
+            starts, counts = self._spans(epoch, numbers)
+            each, more = np.divmod(counts, ranks)
+            lengths = each + (rank < more)
+            padding = lengths == 0
+            starts = starts + np.where(padding, rank % counts, rank * each + np.minimum(rank, more))
+            lengths = np.maximum(lengths, 1)
+            spans = zip(
+                numbers.tolist(), starts.tolist(), lengths.tolist(), padding.tolist(), strict=True
+            )
+            if self._stream:
+                for number, begin, length, is_padding in spans:
+                    positions, documents = self._stream.documents(epoch, begin, length)
+                    yield Step(epoch, number, positions, is_padding, documents)
+                continue
+            places = np.arange(lengths.sum()) + np.repeat(
+                starts - (np.cumsum(lengths) - lengths), lengths
+            )
+            positions, done = self._positions(epoch, places), 0
+            for number, _, length, is_padding in spans:
+                yield Step(epoch, number, positions[done : done + length], is_padding)
+                done += length
+
+    def substitute(self, epoch: int, position: int, attempt: int) -> int:
+        """A random position of the same group, stage and component."""
+        starts, _, sizes = self._strata.locate(np.array([position]))
+        draw = key_from(self.key(epoch, "substitute"), position, attempt)
+        return int(self._strata.members(starts + draw % int(sizes[0]))[0])
+
+    def _spans(self, epoch: int, numbers: Ints) -> tuple[Ints, Ints]:
+        """The first place and the number of places of each global batch."""
+        size = self.options.global_batch_size
+        if self._groups is None:
+            return numbers * size, np.minimum(size, self._sizes[0] - numbers * size)
+        groups, batches = (table[numbers] for table in self._schedule(epoch))
+        starts = self._groups.starts[groups] + batches * size
+        return starts, np.minimum(size, self._sizes[groups] - batches * size)
+
+    def _make_schedule(self, epoch: int) -> tuple[Ints, Ints]:
+        rule = self.options.batching
+        assert isinstance(rule, GroupBy) and self._groups is not None
+        arrange = shuffles.interleaved if rule.interleave else shuffles.consecutive
+        key = self.key(epoch, "groups") if self.options.shuffle else None
+        return arrange(self._counts, self._groups.stages, key)
+
+    def _positions(self, epoch: int, places: Ints) -> Ints:
+        rule = self.options.batching
+        if not isinstance(rule, ByLength):
+            return self._shuffled(epoch, self._groups.members(places) if self._groups else places)
+        windows, within = np.divmod(places, rule.window * self.options.global_batch_size)
+        cuts = np.flatnonzero(np.diff(windows)) + 1
+        parts = zip(windows[np.append(0, cuts)].tolist(), np.split(within, cuts), strict=True)
+        return np.concatenate([self._window(epoch, window)[at] for window, at in parts])
+
+    def _make_window(self, epoch: int, window: int) -> Ints:
+        rule, size, shuffle = (
+            self.options.batching,
+            self.options.global_batch_size,
+            self.options.shuffle,
+        )
+        assert isinstance(rule, ByLength)
+        rows = rule.window * size
+        positions = self._shuffled(
+            epoch, np.arange(window * rows, min((window + 1) * rows, len(self.manifest)))
+        )
+        stages = np.zeros(len(positions), np.int64)
+        if "stage" in self.manifest.carried:
+            stages[1:] = np.cumsum(np.diff(codes_of(self.manifest, "stage", positions)) != 0)
+        lengths = lengths_of(self.manifest, positions, rule.column, "ByLength")
+        key = key_from(self.key(epoch if shuffle else 0, "lengths"), window)
+        return positions[shuffles.by_length(lengths, stages, size, key, bool(shuffle))]
+
+    def _shuffled(self, epoch: int, positions: Ints) -> Ints:
+        """What the shuffle puts at these positions."""
+        shuffle = self.options.shuffle
+        if shuffle is False:
+            return positions
+        starts, ranks, sizes = self._strata.locate(positions)
+        if isinstance(shuffle, Shards):
+            return self._strata.members(self._run_shuffle(epoch)(starts + ranks))
+        keys = subkeys(self.key(epoch, "rows"), starts)
+        if isinstance(shuffle, Blocks):
+            return self._strata.members(starts + shuffles.by_blocks(ranks, sizes, keys, shuffle))
+        return self._strata.members(starts + permute(ranks, sizes, keys))
+
+    def _make_run_shuffle(self, epoch: int) -> shuffles.RunShuffle:
+        return shuffles.RunShuffle(
+            *self._strata.runs(), len(self.manifest), self.key(epoch, "shards")
+        )

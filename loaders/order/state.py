@@ -1,0 +1,72 @@
+"""A saved loader state: a counter, and all that the order depends on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loaders.errors import ShardcatError
+from loaders.manifest.file import Manifest
+from loaders.order import plan, rules
+from loaders.order.plan import Options
+
+VERSION = 1
+
+
+def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "order_version": plan.VERSION,
+        "fingerprint": manifest.header.fingerprint,
+        "rows": len(manifest),
+        "global_batch_size": options.global_batch_size,
+        "shuffle": rules.to_json(options.shuffle),
+        "seed": options.seed,
+        "batching": rules.to_json(options.batching),
+        "drop_last": options.drop_last,
+        "epoch": epoch,
+        "step": step,
+    }
+
+
+def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, int, int]:
+    """The options, epoch and step of a state that was saved over this manifest."""
+    try:
+        for name, known in (("version", VERSION), ("order_version", plan.VERSION)):
+            if state[name] > known:
+                raise ShardcatError(
+                    f"The loader state has {name} {state[name]}, and this shardcat knows up to "
+                    f"{known}. Upgrade shardcat."
+                )
+        if state["fingerprint"] != manifest.header.fingerprint:
+            raise ShardcatError(
+                f"The loader state is from another manifest: it has the fingerprint "
+                f"{state['fingerprint']} and {state['rows']:,} rows, but {manifest.path} has "
+                f"{manifest.header.fingerprint} and {len(manifest):,}. "
+                "Use that manifest, or start afresh."
+            )
+        options = Options(
+            rules.whole_number("global_batch_size", state["global_batch_size"]),
+            rules.from_json(state["shuffle"]),
+            state["seed"],
+            rules.from_json(state["batching"]),
+            state["drop_last"],
+        )
+        epoch, step = (rules.whole_number(name, state[name], 0) for name in ("epoch", "step"))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ShardcatError(
+            f"This is not a loader state ({type(error).__name__}: {error}). "
+            "Pass what state_dict() returned."
+        ) from error
+    return options, epoch, step
+
+
+def check_same(saved: Options, now: Options) -> None:
+    differences = [
+        f"{name} was {value!r} and is now {getattr(now, name)!r}"
+        for name, value in vars(saved).items()
+        if value != getattr(now, name)
+    ]
+    if differences:
+        raise ShardcatError(
+            f"The loader state does not fit: {'; '.join(differences)}. Resume with the same "
+            "options. On another number of ranks, keep batch_size times world_size the same."
+        )

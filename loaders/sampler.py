@@ -1,0 +1,70 @@
+"""The Loader's order, for a stock DataLoader."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from loaders.cursor import Cursor
+from loaders.dataset import Indices, ManifestDataset
+from loaders.errors import UsageError
+from loaders.order.rules import Batching, Pack, Shuffle
+
+
+class BatchSampler(Sampler[list[int]]):
+    """This rank's indices, batch by batch: `DataLoader(dataset, batch_sampler=...)`.
+
+    The options are the Loader's. A DataLoader with workers draws ahead of training, and so does
+    this state: save it through torchdata's StatefulDataLoader, or use the Loader.
+    """
+
+    def __init__(
+        self,
+        dataset: ManifestDataset,
+        batch_size: int,
+        *,
+        shuffle: Shuffle = False,
+        seed: int = 0,
+        batching: Batching = None,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if isinstance(batching, Pack):
+            raise UsageError("Pack cuts rows apart, which a sampler cannot do. Use loaders.Loader.")
+        self._cursor = Cursor(
+            dataset, batch_size, shuffle, seed, batching, drop_last, rank, world_size
+        )
+        self.batch_size, self.drop_last = batch_size, drop_last
+
+    def __len__(self) -> int:
+        return self._cursor.refresh().steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        cursor = self._cursor
+        plan, may_pad = cursor.refresh(), cursor.may_pad
+        wrapper = sys._getframe(1).f_locals.get("self")
+        if type(wrapper).__name__ == "BatchSamplerShard" and cursor.ranks > 1:
+            raise UsageError(
+                "Accelerate is sharding a BatchSampler that is sharded already, which would skip "
+                "rows. Keep this DataLoader out of accelerator.prepare, or use loaders.Loader."
+            )
+        # A DataLoader has drawn ahead of any `break`, so going on from there would skip rows.
+        cursor.rewind()
+        for step in cursor.steps(endless=False):
+            indices = Indices(step.positions.tolist())
+            indices.key = plan.key(step.epoch, "references")
+            indices.is_padding = step.is_padding if may_pad else None
+            cursor.delivered(step)
+            yield indices
+        cursor.finish()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor.restore(state)
