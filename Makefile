@@ -15,8 +15,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks $(ONLY)
+# The peers get an environment of their own. LitData brings a torchvision that it can do without,
+# and that does not import beside a CPU build of torch.
+bench:
+	$(MAKE) VENV=.venv-bench .venv-bench/.bench
+	.venv-bench/bin/python -c "import torchvision" 2>/dev/null || .venv-bench/bin/pip uninstall -qy torchvision
+	.venv-bench/bin/python -m benchmarks $(ONLY)
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/wheel-check

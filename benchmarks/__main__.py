@@ -8,7 +8,10 @@ import sys
 
 from benchmarks.harness import HOME
 
-NAMES = ("getitems", "shards")
+NAMES = (
+    *("getitems", "text", "tokens", "tiles", "protein", "cold"),
+    *("shards", "selecting", "selecting_large", "ordering"),
+)
 
 
 def main() -> None:

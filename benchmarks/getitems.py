@@ -7,17 +7,13 @@ import datasets
 import numpy as np
 
 import loaders
-from benchmarks.harness import HOME, compare, prepared, race, require, scratch
-from catalog import Catalog
+from benchmarks.harness import HOME, all_rows, compare, prepared, race, require
 from examples.synthetic import write_text
 
 
 def main() -> None:
     corpus = prepared("text", partial(write_text, shards=200, rows=5000))
-    work = scratch("getitems")
-    catalog = Catalog(work / "catalog.duckdb")
-    catalog.build(corpus)
-    ours = loaders.ManifestDataset(catalog.manifest("SELECT sample_id FROM samples", work / "all"))
+    ours = loaders.ManifestDataset(all_rows("getitems", corpus))
     datasets.disable_progress_bars()
     files = sorted(map(str, corpus.glob("*.parquet")))
     peer = datasets.Dataset.from_parquet(files, cache_dir=str(HOME / "huggingface"))

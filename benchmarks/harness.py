@@ -3,11 +3,18 @@
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from catalog import Catalog
 
 HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir()) / "shardcat-bench")
 ROUNDS = 5
@@ -85,3 +92,47 @@ def compare(
 
 def _rate(rate: float) -> str:
     return f"{rate:,.0f}/s" if rate >= 20 else f"{1 / rate:.2f} s"
+
+
+def baseline(variable: str, *absent: str) -> ModuleType | None:
+    """Another project's script, if the environment variable gives its path.
+
+    The modules in `absent` are stood in for: the script imports them, but not for the part timed.
+    """
+    path = os.environ.get(variable)
+    if not path:
+        print(f"Skipped a comparison: {variable} is not set.", flush=True)
+        return None
+    first, _, rest = Path(path).read_text().partition("\n")
+    module = sys.modules[variable] = ModuleType(variable)
+    sys.modules.update({name: mock.MagicMock() for name in absent})
+    # A copy may be headed by its file name.
+    exec(rest if first.endswith(".py") else f"{first}\n{rest}", vars(module))
+    return module
+
+
+def all_rows(name: str, *paths: Path, **options: Any) -> Path:
+    """A manifest of every row, from a catalog of its own."""
+    work = scratch(name)
+    catalog = Catalog(work / "catalog.duckdb")
+    catalog.build(*paths, name=name, **options)
+    return catalog.manifest("SELECT sample_id FROM samples", work / "all.manifest").path
+
+
+def drain(batches: Iterable[Any], count: int, rows: int) -> Callable[[], float]:
+    """A side of a race that takes `count` more batches of `rows` rows, over as many epochs."""
+
+    def forever() -> Iterator[Any]:
+        while True:
+            yield from batches
+
+    stream = forever()
+    return lambda: rows * sum(1 for _ in islice(stream, count))
+
+
+def drop_pages(folder: Path) -> None:
+    """Make the system forget these files' pages. It keeps those that are mapped."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

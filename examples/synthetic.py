@@ -1,10 +1,15 @@
 """Made-up corpora in the layouts of real ones, for the examples and the benchmarks."""
 
+import io
+import json
+import tarfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 
 def write_text(folder: Path, shards: int, rows: int) -> None:
@@ -21,3 +26,105 @@ def write_text(folder: Path, shards: int, rows: int) -> None:
         ids = range(shard * rows, (shard + 1) * rows)
         table = pa.table({"id": ids, "text": texts, "score": rng.random(rows)})
         pq.write_table(table, folder / f"part_{shard:05}.parquet")
+
+
+def write_tokens(folder: Path, shards: int, rows: int) -> None:
+    """Flat uint16 streams, each `rows` windows of 2,048 tokens."""
+    rng = np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for shard in range(shards):
+        np.save(
+            folder / f"tokens_{shard:05}.npy", rng.integers(50_257, size=rows * 2048, dtype="u2")
+        )
+
+
+def write_web(folder: Path, shards: int, rows: int, documents: bool = True) -> None:
+    """Compressed JSONL with aligned tokens, scores and two domains of 24, and their weights.
+
+    Without `documents` the shards are empty files, which is enough to select by the sidecars.
+    """
+    rng = np.random.default_rng(0)
+    shares = {name: rng.dirichlet([3.0] * 24) for name in ("topics", "formats")}
+    for name in ("documents", "tokens", "scores", "domains_topics", "domains_formats"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for shard in range(shards):
+        stem = f"CC_shard_{shard:08}_processed"
+        np.save(folder / "tokens" / stem, rng.lognormal(6.3, 1, rows).clip(8).astype(np.int64))
+        np.save(folder / "scores" / stem, rng.beta(0.5, 4, rows))
+        for name, share in shares.items():
+            np.save(folder / f"domains_{name}" / f"{stem}__choice", rng.choice(24, rows, p=share))
+        with pa.output_stream(folder / "documents" / f"{stem}.jsonl.zst") as out:
+            pages = ({"text": f"page {row} of shard {shard}"} for row in range(rows * documents))
+            out.write("".join(json.dumps(page) + "\n" for page in pages).encode())
+    wanted = [
+        {"domain": [topic, form], "weight": a * b * rng.uniform(0.3, 2)}
+        for topic, a in enumerate(shares["topics"])
+        for form, b in enumerate(shares["formats"])
+    ]
+    total = sum(entry["weight"] for entry in wanted)
+    normalised = [entry | {"weight": entry["weight"] / total} for entry in wanted]
+    (folder / "weights.json").write_text(json.dumps(normalised))
+
+
+def picture(rng: np.random.Generator, side: int) -> bytes:
+    """A JPEG with coarse and fine detail: about 13 KB at 224 pixels, as a photograph is."""
+    coarse, medium, fine = (
+        Image.fromarray(rng.integers(256, size=(n, n, 3), dtype="u1")).resize((side, side))
+        for n in (4, 28, 112)
+    )
+    Image.blend(coarse, Image.blend(medium, fine, 0.3), 0.36).save(
+        out := io.BytesIO(), "JPEG", quality=89
+    )
+    return out.getvalue()
+
+
+def write_tiles(folder: Path, shards: int, rows: int, side: int = 224) -> None:
+    """Tars of `jpg` and `json`, five slides to a shard, and a split that leaves out each tenth."""
+    rng = np.random.default_rng(0)
+    pictures = [picture(rng, side) for _ in range(min(200, shards * rows))]
+    for shard in range(shards):
+        home = folder / "shards" / f"w{shard % 2}"
+        home.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(home / f"tiles-{shard:05}.tar", "w") as archive:
+            for row in range(rows):
+                slide = f"slide{5 * shard + 5 * row // rows:05}"
+                about = json.dumps({"wsi_id": slide, "mag": 5.0 * 2 ** (row % 4)}).encode()
+                for kind, content in (
+                    ("jpg", pictures[rng.integers(len(pictures))]),
+                    ("json", about),
+                ):
+                    member = tarfile.TarInfo(f"{slide}_{row:06}.{kind}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
+    kept = [f"slide{slide:05}" for slide in range(5 * shards) if slide % 10]
+    (folder / "train_slides.txt").write_text("\n".join(kept) + "\n")
+
+
+def write_protein(folder: Path, shards: int, rows: int) -> None:
+    """One padded batch a file, longest row first, in the segment folders 000 to 002."""
+    import torch
+
+    rng = np.random.default_rng(0)
+
+    def residues(lengths: Any) -> Any:
+        tokens = rng.integers(4, 24, (rows, lengths.max()), np.int8)
+        tokens[np.arange(lengths.max()) >= lengths[:, None]] = 1
+        return tokens
+
+    for shard in range(shards):
+        lengths = -np.sort(-rng.lognormal(5.5, 0.7, rows).clip(8, 1026).astype(np.int64))
+        inserted = rng.integers(4 * lengths)
+        x, x_t = residues(lengths), residues(lengths + inserted)
+        alignments = np.where(x_t == 1, -np.inf, -rng.random(x_t.shape))
+        arrays = (
+            x,
+            rng.random(rows).astype("f2"),
+            inserted.astype("i2"),
+            x_t,
+            alignments.astype("f2"),
+        )
+        number, segment = divmod(shard, 3)
+        (folder / f"{segment:03}").mkdir(parents=True, exist_ok=True)
+        torch.save(
+            tuple(torch.tensor(a) for a in arrays), folder / f"{segment:03}/batch_{number:05}.pt"
+        )

@@ -1,0 +1,88 @@
+"""The first shuffled batch of a 100M-row manifest: its time, fresh and resumed, and its memory."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import prepared, require
+from catalog import Catalog
+
+ROWS = 100_000_000
+CASES = (
+    ("plain", "shuffle"),
+    ("mixed", "shuffle"),
+    ("mixed", "Blocks"),
+    ("mixed", "GroupBy"),
+    ("plain", "Pack"),
+)
+
+
+def write_manifests(folder: Path) -> None:
+    """Rows of four tokens in 100 shards; all of them; and two parts mixed 3 to 1, one repeating."""
+    (folder / "shards").mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for shard in range(100):
+        np.save(folder / f"shards/{shard:03}", rng.integers(256, size=ROWS // 25, dtype="u1"))
+    catalog = Catalog(folder / "catalog.duckdb")
+    catalog.build(folder / "shards", window=4)
+    catalog.manifest("SELECT sample_id, tokens::TINYINT AS tokens FROM samples", folder / "plain")
+    for name, where in (("large", "shard_index < 90"), ("small", "shard_index >= 90")):
+        catalog.manifest(f"SELECT sample_id FROM samples WHERE {where}", folder / name)
+    catalog.mix({folder / "large": 3, folder / "small": 1}, folder / "mixed", size=ROWS)
+
+
+def private_bytes() -> int:
+    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
+
+
+def measure(path: str, rule: str, share: float) -> None:
+    """In a fresh process, from opening the manifest to holding a batch."""
+    from loaders import Blocks, GroupBy, Loader, ManifestDataset, Pack
+
+    memory, start = private_bytes(), time.perf_counter()
+    batching = {"GroupBy": GroupBy("component"), "Pack": Pack("tokens", 8)}.get(rule)
+    shuffle = Blocks(1000, 16) if rule == "Blocks" else True
+    dataset = ManifestDataset(path)
+    loader = Loader(dataset, 256, shuffle=shuffle, batching=batching)  # type: ignore[arg-type]
+    loader.load_state_dict(loader.state_dict() | {"step": int(len(loader) * share)})
+    batches = iter(loader)
+    first = next(batches)
+    seconds = time.perf_counter() - start
+    require(len(dataset) == ROWS and len(first["tokens"]) == 256, "a whole batch comes")
+    for _ in range(500):
+        next(batches)
+    print(json.dumps([seconds, private_bytes() - memory]))
+
+
+def main() -> None:
+    folder = prepared("ordering", write_manifests)
+    for name in ("plain", "mixed"):
+        print(f"manifest, {name}: {(folder / name).stat().st_size / ROWS:.1f} bytes a row")
+    for name, rule in CASES:
+
+        def run(share: float, name: str = name, rule: str = rule) -> list[float]:
+            command = [sys.executable, "-m", __spec__.name, str(folder / name), rule, str(share)]
+            figures: list[float] = json.loads(subprocess.check_output(command))
+            return figures
+
+        once = run(0)[0]
+        fresh, resumed = zip(*((run(0), run(0.9)) for _ in range(3)), strict=True)
+        seconds = [statistics.median(figures[0] for figures in side) for side in (fresh, resumed)]
+        memory = max(figures[1] for figures in (*fresh, *resumed))
+        print(
+            f"first batch of 100M, {name}, {rule}: {seconds[0]:.2f} s fresh, {seconds[1]:.2f} s at "
+            f"90%, {once:.2f} s the first time; {memory / 1e6:.0f} MB private after 500 batches",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        measure(sys.argv[1], sys.argv[2], float(sys.argv[3]))
+    else:
+        main()

@@ -1,0 +1,61 @@
+"""Shuffled batches of 32 windows of 2,048 tokens, beside LitData and a bare memory map."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import litdata
+import numpy as np
+import torch
+
+from benchmarks import litdata_peer
+from benchmarks.harness import all_rows, compare, drain, prepared, race, require
+from examples.synthetic import write_tokens
+from loaders import Loader, ManifestDataset
+
+
+def join_streams(corpus: Path, folder: Path) -> None:
+    folder.mkdir()
+    streams = [np.load(path) for path in sorted(corpus.glob("*.npy"))]
+    np.save(folder / "all.npy", np.concatenate(streams).reshape(-1, 2048))
+
+
+class BareMap:
+    """The floor: one file, one fancy index and one cast for each batch."""
+
+    def __init__(self, path: Path) -> None:
+        self.windows = np.asarray(np.load(path, mmap_mode="r"))
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        for rows in np.random.default_rng().permutation(len(self.windows)).reshape(-1, 32):
+            yield torch.from_numpy(self.windows[rows].astype(np.int64))
+
+
+def main() -> None:
+    corpus = prepared("tokens", partial(write_tokens, shards=20, rows=8000))
+    floor = BareMap(prepared("tokens-joined", partial(join_streams, corpus)) / "all.npy")
+    converted = prepared("tokens-litdata", partial(litdata_peer.convert, "tokens", corpus))
+    ours = ManifestDataset(all_rows("tokens", corpus, window=2048))
+
+    batch = next(iter(Loader(ours, 32, shuffle=True)))
+    ids = batch["sample_id"].numpy()
+    expected = floor.windows[((ids >> 32) - 1) * 8000 + (ids & 0xFFFFFFFF)]
+    require(np.array_equal(batch["tokens"], expected), "the windows are those of the ids")
+
+    windows = litdata.TokensLoader(block_size=2048)
+    streaming = litdata.StreamingDataset(str(converted), item_loader=windows, shuffle=True)
+    rates = race(
+        {
+            "shardcat": drain(Loader(ours, 32, shuffle=True), 5000, 32),
+            "two workers": drain(Loader(ours, 32, shuffle=True, num_workers=2), 5000, 32),
+            "a bare map": drain(floor, 5000, 32),
+            "LitData": drain(litdata.StreamingDataLoader(streaming, batch_size=32), 1000, 32),
+        }
+    )
+    compare("tokens", rates, "LitData", 4)
+    compare("tokens", rates, "a bare map", 0.7)
+    compare("tokens, two workers", rates, "shardcat", 0.8, ours="two workers")
+
+
+if __name__ == "__main__":
+    main()
