@@ -12,7 +12,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from loaders import limits, storage
+from loaders import jpeg, limits, storage
 from loaders.columns import Array, Column
 from loaders.errors import RowError, reason
 
@@ -74,7 +74,7 @@ class Decoder:
 
     def _pixels(self, data: bytes, most: int, into: Array | None) -> Array:
         """HWC pixels, written to `into` if they have its shape."""
-        shape = _plain_jpeg_shape(data, most)
+        shape = plain_jpeg_shape(data, most)
         if shape is not None and self.size in (None, shape[:2]):
             fits = into is not None and into.shape == shape
             try:
@@ -103,18 +103,13 @@ def _content(value: Any, folder_of: Callable[[int], str], place: int) -> Any:
         raise RowError(f"its image {path} is missing") from None
 
 
-def _plain_jpeg_shape(data: bytes, most: int) -> tuple[int, int, int] | None:
+def plain_jpeg_shape(data: bytes, most: int) -> tuple[int, int, int] | None:
     """The decoded shape of an upright colour or grey JPEG, which needs no Pillow."""
-    if not data.startswith(b"\xff\xd8\xff"):
+    header = jpeg.inspect(data)
+    if header is None:
         return None
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
-        return None
-    if colours in ("CMYK", "YCCK") or height * width > most:
-        return None
-    # Orientation lives in an APP1 segment. Its marker cannot occur in compressed pixels.
-    if b"\xff\xe1" in data and orientation(open_image(data)) in _TURNS:
+    height, width, tagged = header
+    if height * width > most or (tagged and orientation(open_image(data)) in _TURNS):
         return None
     return height, width, 3
 

@@ -5,6 +5,9 @@ row. But all maps lie in one address space. Seen as a single array, it lets nump
 whole batch in one call. Callers must keep the maps alive, and check addresses against them.
 """
 
+import ctypes
+import mmap
+import resource
 from functools import lru_cache
 from typing import Any
 
@@ -13,10 +16,36 @@ import pyarrow as pa
 
 from loaders.columns import Array, Ints
 
-_BASE = 4096  # A buffer may not start at address 0.
+_BASE = mmap.PAGESIZE  # A buffer may not start at address 0.
 _SIZE = 1 << 56
 _MEMORY = pa.foreign_buffer(_BASE, _SIZE)
 _BYTES = np.frombuffer(_MEMORY, np.uint8)
+
+
+class _ReadAhead:
+    """While reads are waiting on a disk, ask for a whole batch's pages before touching any.
+
+    The disk then works on all of them at once, and reads no more than them.
+    """
+
+    def __init__(self) -> None:
+        self._waits, self._calls_left = 0, 0
+        self._advise = ctypes.CDLL(None).madvise
+        self._advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def __call__(self, starts: Ints, lengths: Ints | int) -> None:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        waits = usage.ru_majflt + usage.ru_inblock
+        self._calls_left = 8 if waits != self._waits else self._calls_left - 1
+        self._waits = waits
+        if self._calls_left > 0:
+            skipped = starts % mmap.PAGESIZE
+            pages = (starts - skipped + _BASE).tolist(), (lengths + skipped).tolist()
+            for start, length in zip(*pages, strict=True):
+                self._advise(start, length, mmap.MADV_WILLNEED)
+
+
+_read_ahead = _ReadAhead()
 
 
 def address_of(buffer: pa.Buffer | None) -> int:
@@ -40,6 +69,7 @@ def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()
     size = dtype.itemsize
     for extent in shape:
         size *= extent
+    _read_ahead(addresses, size)
     if 0 < size < 1 << 14:
         return _at_every_byte(size)[addresses].view(dtype).reshape(len(addresses), *shape)
     # numpy bounds an array's nominal size, which for rows this wide would not span all addresses.
@@ -51,6 +81,7 @@ def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()
 
 def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> list[Array]:
     """A copy of each range, as an array of its own."""
+    _read_ahead(starts, ends - starts)
     spans = zip(starts.tolist(), ends.tolist(), strict=True)
     return [_BYTES[start:end].copy().view(dtype) for start, end in spans]
 
@@ -62,6 +93,7 @@ def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
     are null so that they are never read. The array serves `to_pylist` and nothing else.
     """
     count = len(starts)
+    _read_ahead(starts, ends - starts)
     # One pass of independent loads lets the processor wait for all the cache misses together.
     _BYTES.take(starts[ends > starts])
     offsets = np.empty(2 * count + 1, np.int64)

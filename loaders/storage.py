@@ -7,9 +7,9 @@ from typing import BinaryIO
 import pyarrow as pa
 import xxhash
 
-WHOLE_HASH_BYTES = 16 << 20
+WHOLE_HASH_BYTES = 8 << 20
 _SAMPLES = 64
-_SAMPLE_BYTES = 64 << 10
+_SAMPLE_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,17 @@ A row's fields are `key`, each member by its extension, and `json/<name>` for ea
 import mmap
 import posixpath
 import re
-from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from loaders import limits
 from loaders.errors import RowError, listed, reason
-from loaders.formats import compression, jsontext, npy, tarwalk
+from loaders.formats import compression, jsontext, npy, tartable, tarwalk
 from loaders.formats.arrays import native
 from loaders.formats.base import Chunk, Fields, File, record_batch, transposed
 from loaders.formats.tarwalk import Member
@@ -36,12 +38,16 @@ _NOTES = re.compile(r"(^|/)(readme|licen[cs]e|notice|copying)$", re.IGNORECASE)
 
 def scan(file: File) -> Iterator[Chunk]:
     data = _map(file)
-    keys, samples = _samples(file, data)
+    table = tartable.regular_samples(data, file.options.key_split == "last")
+    keys, samples = ([], []) if table else _samples(file, data)
     file.layout.cached |= compression.is_compressed(file.path)
     file.layout.cache_bytes = len(data) if file.layout.cached else 0
-    for start in range(0, len(keys), _CHUNK_ROWS):
+    for start in range(0, len(table.keys if table else keys), _CHUNK_ROWS):
         part = slice(start, start + _CHUNK_ROWS)
-        yield _chunk(file, data, keys[part], samples[part])
+        if table:
+            yield _regular_chunk(file, data, table, part)
+        else:
+            yield _walked_chunk(file, data, keys[part], samples[part])
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
@@ -151,7 +157,17 @@ def _decode(extension: str, body: bytes) -> Any:
     return body
 
 
-def _chunk(file: File, data: Any, keys: list[str], samples: list[_Sample]) -> Chunk:
+def _regular_chunk(file: File, data: Any, table: tartable.Table, part: slice) -> Chunk:
+    offsets, sizes, starts = table.offsets[part], table.sizes[part], table.starts[part]
+    chunk = Chunk(len(starts), {"key": table.keys[part]})
+    for at, extension in enumerate(table.extensions):
+        spans = zip(offsets[:, at].tolist(), (offsets + sizes)[:, at].tolist(), strict=True)
+        _add_member(file, chunk, extension, sizes[:, at], (data[a:b] for a, b in spans))
+    chunk.spans = starts, offsets[:, -1] + sizes[:, -1] - starts
+    return chunk
+
+
+def _walked_chunk(file: File, data: Any, keys: list[str], samples: list[_Sample]) -> Chunk:
     chunk = Chunk(len(keys), {"key": from_python(keys)})
     extensions = dict.fromkeys(extension for sample in samples for extension in sample)
     if len(extensions) > _MOST_EXTENSIONS:
@@ -160,21 +176,10 @@ def _chunk(file: File, data: Any, keys: list[str], samples: list[_Sample]) -> Ch
             "If its keys hold dots, pass --key-split last.",
         )
     for extension, members in transposed(samples, extensions).items():
-        suffix = extension.rpartition(".")[2]
-        if suffix in (*_TEXTS, *_LABELS):
-            chunk.values[extension] = from_python(_decoded(file, data, extension, members))
-            continue
-        sizes = [member and _length(data, suffix, member) for member in members]
-        chunk.lengths[extension] = pa.array(sizes, pa.int64())
-        kind: Literal["image", "tensor"] = "tensor" if suffix == "npy" else "image"
-        if suffix == "npy" or f".{suffix}" in IMAGE_SUFFIXES:
-            chunk.kinds[extension] = kind
-        if extension == "json":
-            objects = [v if type(v) is dict else {} for v in _decoded(file, data, "json", members)]
-            names = dict.fromkeys(name for fields in objects for name in fields)
-            limits.COLUMNS.check(len(names), f"The count of JSON keys in {file.path}")
-            for name, column in transposed(objects, names).items():
-                chunk.values[JSON_FIELD + name] = from_python(column)
+        sizes = [m and (len(tarwalk.content(data, m)) if m.is_sparse else m.size) for m in members]
+        _add_member(
+            file, chunk, extension, sizes, (m and tarwalk.content(data, m) for m in members)
+        )
     if not file.layout.cached:
         starts = np.array([next(iter(sample.values())).start for sample in samples])
         lasts = (next(reversed(sample.values())) for sample in samples)
@@ -182,28 +187,34 @@ def _chunk(file: File, data: Any, keys: list[str], samples: list[_Sample]) -> Ch
     return chunk
 
 
-def _length(data: Any, suffix: str, member: Member) -> int:
-    """Items of an array, and bytes of anything else."""
-    if suffix == "npy":
-        try:
-            return (*npy.view(pa.py_buffer(tarwalk.content(data, member))).shape, 1)[0]
-        except ValueError as error:
-            raise ValueError(f"in member {member.name!r}, {reason(error)}") from error
-    return len(tarwalk.content(data, member)) if member.is_sparse else member.size
+def _add_member(
+    file: File, chunk: Chunk, extension: str, sizes: Any, bodies: Iterator[bytes | None]
+) -> None:
+    """Index one kind of member. `bodies` is read only if their content is needed."""
 
-
-def _decoded(file: File, data: Any, extension: str, members: list[Member | None]) -> list[Any]:
-    values: list[Any] = []
-    deepest = limits.NESTING.value
-    for member in members:
+    def decoded(decode: Callable[[bytes], Any]) -> list[Any]:
+        values: list[Any] = []
         try:
-            if member is None:
-                values.append(None)
-            elif extension == "json":
-                values.append(jsontext.checked_loads(tarwalk.content(data, member), deepest))
-            else:
-                values.append(_decode(extension, tarwalk.content(data, member)))
+            values.extend(body if body is None else decode(body) for body in bodies)
         except (ValueError, RowError) as error:
-            name = member and member.name
+            name = f"{chunk.values['key'][len(values)]}.{extension}"
             raise file.bad(f"has a member {name!r} that cannot be read ({reason(error)})") from None
-    return values
+        return values
+
+    suffix = extension.rpartition(".")[2]
+    if suffix in (*_TEXTS, *_LABELS):
+        chunk.values[extension] = from_python(decoded(partial(_decode, extension)))
+        return
+    if suffix == "npy":
+        chunk.kinds[extension] = "tensor"
+        sizes = decoded(lambda body: (*npy.view(pa.py_buffer(body)).shape, 1)[0])
+    elif f".{suffix}" in IMAGE_SUFFIXES:
+        chunk.kinds[extension] = "image"
+    chunk.lengths[extension] = pa.array(sizes, pa.int64())
+    if extension == "json":
+        values = decoded(partial(jsontext.checked_loads, deepest=limits.NESTING.value))
+        objects = [value if type(value) is dict else {} for value in values]
+        names = dict.fromkeys(chain.from_iterable(objects))
+        limits.COLUMNS.check(len(names), f"The count of JSON keys in {file.path}")
+        for name, column in transposed(objects, names).items():
+            chunk.values[JSON_FIELD + name] = from_python(column)
