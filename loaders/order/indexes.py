@@ -19,7 +19,7 @@ from loaders.manifest.header import MEMBER, RANK, SIZE, STRATUM
 from loaders.numbering import Numbering
 from loaders.rows import LABELS
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 1  # Raise it whenever an index, or the order that it was built from, changes.
 
 
 class Strata(Protocol):
@@ -145,8 +145,10 @@ def cached_arrays(
 
 def codes_of(manifest: Manifest, column: str, positions: Ints) -> Ints:
     """Numbers that are equal where a carried column's values are."""
-    values = as_list(manifest.take(positions, [column])[column])
-    return Numbering().add(pa.array(list(map(repr, values))))
+    values = manifest.take(positions, [column])[column]
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        return np.unique(values, return_inverse=True)[1]
+    return Numbering().add(pa.array(list(map(repr, as_list(values)))))
 
 
 def lengths_of(manifest: Manifest, positions: Ints, column: str, rule: str) -> Ints:

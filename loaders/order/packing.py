@@ -35,12 +35,8 @@ class TokenStream:
     def __init__(
         self, manifest: Manifest, rule: Pack, options: "Options", order: Callable[[int, Ints], Ints]
     ) -> None:
-        self._manifest, self._length, self._options, self._order = (
-            manifest,
-            rule.length,
-            options,
-            order,
-        )
+        self._manifest, self._length = manifest, rule.length
+        self._options, self._order = options, order
         own = f"{rule.column}_length"
         self._column = own if own in manifest.carried else "tokens"
         self._marks = lru_cache(1)(self._make_marks)

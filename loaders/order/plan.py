@@ -154,16 +154,13 @@ class Plan:
         return np.concatenate([self._window(epoch, window)[at] for window, at in parts])
 
     def _make_window(self, epoch: int, window: int) -> Ints:
-        rule, size, shuffle = (
-            self.options.batching,
-            self.options.global_batch_size,
-            self.options.shuffle,
-        )
+        rule, shuffle = self.options.batching, self.options.shuffle
         assert isinstance(rule, ByLength)
+        size = self.options.global_batch_size
         rows = rule.window * size
-        positions = self._shuffled(
-            epoch, np.arange(window * rows, min((window + 1) * rows, len(self.manifest)))
-        )
+        # What drop_last leaves out goes before the sort, or it would always be the longest rows.
+        end = min((window + 1) * rows, self.steps * size, len(self.manifest))
+        positions = self._shuffled(epoch, np.arange(window * rows, end))
         stages = np.zeros(len(positions), np.int64)
         if "stage" in self.manifest.carried:
             stages[1:] = np.cumsum(np.diff(codes_of(self.manifest, "stage", positions)) != 0)

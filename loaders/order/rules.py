@@ -72,6 +72,7 @@ class Pack:
 
     def __post_init__(self) -> None:
         _settle(self, "length")
+        object.__setattr__(self, "pad_id", whole_number("Pack's pad_id", self.pad_id, -(2**63)))
 
 
 Shuffle: TypeAlias = bool | Shards | Blocks

@@ -35,7 +35,7 @@ class RunShuffle:
     def __init__(self, starts: Array, strata: Array, total: int, key: int) -> None:
         """`starts` are the runs' first slots, and `strata` the first slots of their strata."""
         order = np.lexsort((subkeys(key, np.arange(len(starts))), strata))
-        lengths = np.diff(starts.astype(np.int64), append=total)[order]
+        lengths: Array = np.diff(starts.astype(np.int64), append=total)[order]
         self._ends = np.cumsum(lengths)
         self._shifts = starts[order] - (self._ends - lengths)
 

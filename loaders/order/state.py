@@ -31,10 +31,10 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
     """The options, epoch and step of a state that was saved over this manifest."""
     try:
         for name, known in (("version", VERSION), ("order_version", plan.VERSION)):
-            if state[name] > known:
+            if state[name] != known:
                 raise ShardcatError(
-                    f"The loader state has {name} {state[name]}, and this shardcat knows up to "
-                    f"{known}. Upgrade shardcat."
+                    f"The loader state has {name} {state[name]}, and this shardcat has {known}. "
+                    "Resume with the shardcat that saved it, or start afresh."
                 )
         if state["fingerprint"] != manifest.header.fingerprint:
             raise ShardcatError(
