@@ -84,7 +84,7 @@ class ManifestDataset(Dataset[Any]):
         if isinstance(indices, Indices) and indices.is_padding is not None:
             columns["is_padding"] = np.full(len(positions), indices.is_padding)
         items = tensors.to_rows(columns, rows.tensor_names)
-        return items if self.transform is None else list(map(self.transform, items))
+        return tensors.transformed(items, self.transform)
 
     def set_epoch(self, epoch: int) -> None:
         """Redraw random picks of references. A Loader or a BatchSampler has no need of this."""

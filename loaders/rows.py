@@ -1,24 +1,21 @@
 """The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from loaders.columns import Columns, Ints, as_list, is_list
-from loaders.errors import UsageError, unknown
+from loaders.columns import Columns, Ints, as_list
+from loaders.errors import unknown
 from loaders.fileset import FileSet
 from loaders.images import Decoder
-from loaders.manifest.file import Locations, Manifest
-from loaders.manifest.header import ColumnInfo, DatasetInfo
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import DatasetInfo
 from loaders.order.permutation import key_from
 from loaders.reader import Reader
-from loaders.references import Follower, Pick
+from loaders.references import AsRows, Pick, followers_of, split_names
 from loaders.sources import Context
 
 LABELS = ("dataset", "source", "shard")
-
-AsRows: TypeAlias = Callable[[Columns, Container[str]], list[dict[str, Any]]]
 
 
 class Rows:
@@ -37,7 +34,7 @@ class Rows:
     ) -> None:
         self.manifest = manifest
         refs = manifest.header.refs if as_rows else []
-        names, ref_parts = _split_references(names, refs)
+        names, ref_parts = split_names(names, refs)
         all_datasets = manifest.header.datasets
         self.context = Context(
             FileSet(manifest.shards, manifest.files, all_datasets, manifest.roots)
@@ -63,33 +60,29 @@ class Rows:
             if any(_has_payload(dataset, name) for dataset in datasets)
         }
         self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
-        self.tensor_names = _tensor_names(columns)
+        self.tensor_names = {c.name for c in columns if c.kind in ("tensor", "image")}
         read = (
             c for d in all_datasets for c in d.columns if ref_parts or c.name in self.read_names
         )
         self.decodes_images = decoder.mode != "bytes" and any(c.kind == "image" for c in read)
-        self._ref_readers: list[Reader] = []
         self._everything = names is None and self._open_ended
         self._reader = self._make_reader(None if self._everything else self.read_names, decoder)
 
-        for name, pick in (picks or {}).items():
-            if name not in refs:
-                raise unknown("reference column", name, manifest.path, refs)
-            if not isinstance(pick, Pick) or not is_list(manifest.schema.field(name).type):
-                raise UsageError(
-                    f"refs[{name!r}] must be a loaders.Pick, for a list of references."
-                )
-        self._followers = [
-            Follower(
-                manifest,
-                name,
-                (picks or {}).get(name),
-                self._row_reader(name, parts, decoder, as_rows),
-            )
-            for name, parts in ref_parts.items()
-            if as_rows
-        ]
+        self._followers = followers_of(
+            manifest,
+            ref_parts,
+            picks or {},
+            lambda parts: self._make_reader(parts, decoder, "referenced"),
+            as_rows,
+        )
         self.follows_references = bool(self._followers)
+        types = {(c.name, c.type) for c in columns if c.name in self.read_names}
+        self.has_one_form = (
+            not self._open_ended
+            and len(types) == len(dict(types))
+            and all(follower.has_one_form for follower in self._followers)
+        )
+        """Whether a row's columns and dtypes are the same whichever datasets it is read beside."""
 
     def _make_reader(
         self, names: Sequence[str] | None, decoder: Decoder, use: str = "selected"
@@ -97,30 +90,6 @@ class Rows:
         manifest = self.manifest
         codes = np.where(manifest.shards[use].to_numpy() > 0, manifest.dataset_codes, -1)
         return Reader(self.context, manifest.header.datasets, codes, names, decoder)
-
-    def _row_reader(
-        self, ref: str, names: list[str] | None, decoder: Decoder, as_rows: AsRows
-    ) -> Callable[[Locations], list[dict[str, Any]]]:
-        """How to read the rows that the column `ref` points at."""
-        manifest, reader = self.manifest, self._make_reader(names, decoder, "referenced")
-        codes = np.unique(manifest.dataset_codes[manifest.shards["referenced"].to_numpy() > 0])
-        datasets = [manifest.header.datasets[code] for code in codes]
-        columns = [column for dataset in datasets for column in dataset.columns]
-        known = ["sample_id", *dict.fromkeys(column.name for column in columns)]
-        for name in names or ():
-            if datasets and name not in known and not any(d.unscanned for d in datasets):
-                raise unknown("column", name, f"What {ref!r} points at", known)
-        tensor_names = _tensor_names(columns)
-        self._ref_readers.append(reader)
-
-        def read(at: Locations) -> list[dict[str, Any]]:
-            absent: Columns = {name: [None] * len(at) for name in names or ()}
-            return as_rows(
-                {"sample_id": at.ids} | absent | reader.read(at) | {"sample_id": at.ids},
-                tensor_names,
-            )
-
-        return read
 
     def _check(self, names: Sequence[str], known: list[str]) -> None:
         if self._open_ended and not set(names) <= set(known):
@@ -137,19 +106,10 @@ class Rows:
         at, fileset = self.manifest.locate(np.array([position])), self.context.files
         return fileset.entry(int(fileset.of_part("")[at.shards[0]])).where(int(at.rows[0]))
 
-    def is_uniform(self, columns: Columns) -> bool:
-        """Whether any slice of these columns is what reading only its rows would give."""
-        lists = (column for column in columns.values() if isinstance(column, list))
-        alike = all(
-            type(None) not in (kinds := set(map(type, c))) and not kinds & {int, float, bool}
-            for c in lists
-        )
-        return alike and not self._open_ended
-
     def cache_bytes(self) -> int:
         """About how much cache one pass over the manifest fills."""
         fileset, total = self.context.files, 0.0
-        for reader in (self._reader, *self._ref_readers):
+        for reader in (self._reader, *(follower.reader for follower in self._followers)):
             uses = self.manifest.shards["selected" if reader is self._reader else "referenced"]
             for files, share in reader.cached_files():
                 used = files[files >= 0]
@@ -200,24 +160,3 @@ class Rows:
 
 def _has_payload(dataset: DatasetInfo, name: str) -> bool:
     return any(column.name == name and column.payload for column in dataset.columns)
-
-
-def _tensor_names(columns: Sequence[ColumnInfo]) -> set[str]:
-    return {column.name for column in columns if column.kind in ("tensor", "image")}
-
-
-def _split_references(
-    names: Sequence[str] | None, refs: Sequence[str]
-) -> tuple[list[str] | None, dict[str, list[str] | None]]:
-    """Take `negatives.image` apart: the row's own columns, and what to read of each reference."""
-    if names is None:
-        return None, dict.fromkeys(refs)
-    own: list[str] = []
-    parts: dict[str, list[str] | None] = {}
-    for name in names:
-        ref = next((ref for ref in refs if name == ref or name.startswith(f"{ref}.")), None)
-        own.append(ref or name)
-        if ref is not None:
-            before = parts.get(ref, [])
-            parts[ref] = None if name == ref or before is None else [*before, name[len(ref) + 1 :]]
-    return own, parts

@@ -1,6 +1,6 @@
 """Hand columns to torch: as rows, or as one batch."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,16 @@ def to_rows(columns: Columns, tensor_names: Container[str]) -> list[dict[str, An
         else:
             rows = [{name: value} for value in values]
     return rows
+
+
+def transformed(rows: list[Any], transform: Callable[[Any], Any] | None) -> list[Any]:
+    if transform is None:
+        return rows
+    try:
+        return [transform(row) for row in rows]
+    except StopIteration as error:
+        # Let through, it would pass for the end of the batch or of the epoch.
+        raise RuntimeError("The transform raised StopIteration.") from error
 
 
 def to_batch(columns: Columns, tensor_names: Container[str]) -> dict[str, Any]:

@@ -61,12 +61,14 @@ class Maker:
         self._transform = dataset.transform
         rule = plan.options.batching
         self._pack = rule if isinstance(rule, Pack) else None
-        if self._pack and not self._transform:
+        if self._pack and self._transform is None:
             self._dataset = dataset._narrowed([self._pack.column])
-        self.runs_python = bool(self._transform) or not isinstance(collate_fn, TrimPadding | None)
+        is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
+        self.runs_python = self._transform is not None or not is_columnar
         """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
-        self.decodes_images = self._dataset._rows.decodes_images
-        self._together = not self.decodes_images and not self._pack
+        rows = self._dataset._rows
+        self.decodes_images = rows.decodes_images
+        self._together = rows.has_one_form and not self.decodes_images and not self._pack
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plan": None}
@@ -94,7 +96,7 @@ class Maker:
         except (ShardcatError, OSError):
             return separately
         # A null or an odd shard in one batch must not change the form of its neighbours.
-        self._together = rows.is_uniform(columns)
+        self._together = _is_uniform(columns)
         if not self._together:
             return separately
         parts: list[Columns | None] = []
@@ -125,15 +127,14 @@ class Maker:
         return batch
 
     def _items(self, rows: Rows, columns: Columns) -> list[Any]:
-        items = tensors.to_rows(columns, rows.tensor_names)
-        return list(map(self._transform, items)) if self._transform else items
+        return tensors.transformed(tensors.to_rows(columns, rows.tensor_names), self._transform)
 
     def _packed(self, rows: Rows, step: Step, rule: Pack, bad: list[tuple[int, str]]) -> Any:
         assert step.documents is not None
         columns = self._read_or_replace(rows, step, bad)
         ids = rows.manifest.numbers(step.positions, "sample_id")
         with self._seeded(step) if self.runs_python else nullcontext():
-            if self._transform:
+            if self._transform is not None:
                 lists = [tensors.to_array(item[rule.column]) for item in self._items(rows, columns)]
             else:
                 lists = as_list(columns[rule.column])
@@ -211,6 +212,12 @@ class Maker:
             random.setstate(before[0])
             np.random.set_state(before[1])
             generator.set_state(before[2])
+
+
+def _is_uniform(columns: Columns) -> bool:
+    """Whether any slice of these columns is what reading only its rows would give."""
+    lists = (column for column in columns.values() if isinstance(column, list))
+    return all({type(None), int, float, bool}.isdisjoint(map(type, column)) for column in lists)
 
 
 def _take_counts(rows: Rows) -> tuple[int, int]:
