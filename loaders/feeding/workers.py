@@ -6,7 +6,9 @@ are for users' own Python code.
 
 import io
 import pickle
+import signal
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -102,18 +104,36 @@ class Processes(Workers):
             num_workers=count,
             collate_fn=_unchanged,
             persistent_workers=True,
+            worker_init_fn=_ignore_interrupts,
             generator=torch.Generator(),  # Or it would draw from the training loop's.
         )
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
         self._feed.tasks = tasks
-        for pickled, sizes, shared in self._loader:
-            blocks = np.split(shared.numpy(), np.cumsum(sizes)[:-1]) if sizes else []
-            # Copies, so that a batch that is kept holds no shared memory and no descriptor.
-            yield pickle.loads(pickled, buffers=[block.copy() for block in blocks])
+        try:
+            for pickled, sizes, shared in self._started():
+                blocks = np.split(shared.numpy(), np.cumsum(sizes)[:-1]) if sizes else []
+                # Copies, so that a batch that is kept holds no shared memory and no descriptor.
+                yield pickle.loads(pickled, buffers=[block.copy() for block in blocks])
+        except (Exception, KeyboardInterrupt):
+            # A worker has died, or a message is half read. The next pass starts new ones.
+            self.close()
+            raise
+
+    def _started(self) -> Any:
+        is_new = self._loader._iterator is None
+        running: Any = iter(self._loader)
+        if is_new:
+            # Collected with it in a cycle, the queues would close before it could tell the
+            # workers to stop, and it would wait seconds for each.
+            weakref.finalize(running, _unchanged, running._index_queues)
+        return running
 
     def close(self) -> None:
-        self._loader._iterator = None  # Its finaliser stops the processes.
+        running: Any = self._loader._iterator
+        self._loader._iterator = None
+        if running is not None:
+            running._shutdown_workers()
 
 
 class _Feed:
@@ -121,6 +141,11 @@ class _Feed:
 
     def __iter__(self) -> Iterator[list[Step]]:
         return self.tasks
+
+
+def _ignore_interrupts(worker: int) -> None:
+    """Ctrl-C reaches the whole process group, but the training loop may catch it and go on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _unchanged(value: Any) -> Any:
