@@ -8,7 +8,7 @@ import numpy as np
 
 from loaders import tensors
 from loaders.columns import Array, Column, Columns
-from loaders.errors import ShardcatError, unknown
+from loaders.errors import ShardcatError, UsageError, unknown
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,15 @@ class TrimPadding:
 
     pad_id: int
     keys: Mapping[str, Sequence[str]]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.keys, Mapping) or not all(
+            isinstance(followers, list | tuple) for followers in self.keys.values()
+        ):
+            raise UsageError(
+                f"TrimPadding's keys are {self.keys!r}. Give each a list of followers, as in "
+                "{'input_ids': ['attention_mask'], 'targets': []}."
+            )
 
     def __call__(self, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
         batch: dict[str, Any] = tensors.collate(rows)
@@ -36,7 +45,7 @@ class TrimPadding:
         result = dict(columns)
         for key, followers in self.keys.items():
             values = _rectangle(columns, key, self.pad_id)
-            kept = (values != self.pad_id).any(axis=0).reshape(values.shape[1], -1).any(axis=1)
+            kept = (values != self.pad_id).any(axis=(0, *range(2, values.ndim)))
             width = int(np.count_nonzero(kept))
             chosen = slice(width) if kept[:width].all() else kept
             for name in (key, *followers):
@@ -59,7 +68,10 @@ def _rectangle(columns: Columns, name: str, fill: int) -> Array:
     if not all(isinstance(row, np.ndarray) and row.ndim for row in column):
         raise ShardcatError(f"TrimPadding: {name!r} does not hold a tensor in every row.")
     shape = len(column), max(map(len, column)), *column[0].shape[1:]
-    padded = np.zeros(shape, np.result_type(*{row.dtype for row in column}))
+    dtype = np.result_type(*{row.dtype for row in column})
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
+        dtype = np.dtype(np.int64)
+    padded = np.zeros(shape, dtype)
     if fill:
         padded[...] = fill
     for target, row in zip(padded, column, strict=True):

@@ -18,11 +18,13 @@ class BadRows:
     def __init__(
         self, manifest: str, path: str | os.PathLike[str] | None, most_share: float
     ) -> None:
-        if not 0 <= most_share <= 1:
+        if not isinstance(most_share, int | float) or not 0 <= most_share <= 1:
             raise UsageError(f"max_error_rate is {most_share!r}. Give a share from 0 to 1.")
         beside = f"{manifest}.bad.jsonl"
         writable = os.access(os.path.dirname(manifest), os.W_OK)
         self.path = os.path.abspath(path or (beside if writable else os.path.basename(beside)))
+        if path and (os.path.isdir(self.path) or not os.path.isdir(os.path.dirname(self.path))):
+            raise UsageError(f"error_log is {self.path}. Name a file in a folder that exists.")
         self._most_share = most_share
         self._seen: set[int] = set()
         self.replaced = 0

@@ -6,6 +6,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from loaders.errors import UsageError, reason
 from loaders.feeding.maker import Made
@@ -21,6 +22,8 @@ def checked_device(device: str | int | torch.device) -> torch.device:
         raise UsageError(f"device is {device!r}: {reason(error)}.") from error
     if chosen.type == "cuda" and not torch.cuda.is_available():
         raise UsageError(f"device is {device!r}, but torch finds no GPU. Leave device out.")
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(f"device is {device!r}, but torch finds {count} GPUs, counted from 0.")
     return chosen
 
 
@@ -28,6 +31,9 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """The same structure with every tensor changed."""
     if isinstance(value, torch.Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        data, sizes, *orders = value
+        return PackedSequence(change(data), sizes, *map_tensors(orders, change))
     if isinstance(value, MutableMapping):
         changed = copy.copy(value)
         changed.update({key: map_tensors(item, change) for key, item in value.items()})
@@ -56,14 +62,25 @@ def _one_ahead(deliveries: Iterator[Delivery], device: torch.device) -> Iterator
     """Start each batch's copy before handing over the one before, so that it overlaps that step."""
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
+    device = stream.device  # A bare "cuda" would follow the current device, which may change.
+
     def upload(tensor: torch.Tensor) -> torch.Tensor:
-        # torch keeps a pinned block from being reused until the copy from it has run.
-        return (tensor if tensor.is_cuda else tensor.pin_memory()).to(device, non_blocking=True)
+        if not tensor.is_cuda:
+            # Pinning keeps strides, and so cannot take an expanded tensor. torch keeps a pinned
+            # block from being reused until the copy from it has run.
+            tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        return tensor.to(device, non_blocking=True)
 
     def hand_over(delivery: Delivery, copied: torch.cuda.Event) -> Delivery:
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
-        map_tensors(delivery[1].batch, lambda tensor: tensor.record_stream(current))
+
+        def claim(tensor: torch.Tensor) -> torch.Tensor:
+            # Or its memory could go to a later copy while the step is still reading it.
+            tensor.record_stream(current)
+            return tensor
+
+        map_tensors(delivery[1].batch, claim)
         return delivery
 
     waiting = None
