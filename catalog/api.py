@@ -221,7 +221,7 @@ class Catalog:
         hold_out_shards: int = 0,
         print_sql: bool = False,
     ) -> SelectReport | str:
-        """Write the best rows of each domain, up to a budget. `print_sql` returns the script instead."""
+        """Write the best rows of each domain, up to a budget, or with `print_sql` give the SQL."""
         source = os.fspath(from_) if isinstance(from_, os.PathLike) else from_
         wish = Selection(
             source=None if source is None else querying.as_text(source),
@@ -274,7 +274,7 @@ class Catalog:
         shard_rows: int | str | None = None,
         workers: int | None = None,
     ) -> "ExportReport":
-        """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog file."""
+        """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog."""
         from catalog.export.run import export
 
         count = None if shard_rows is None else parse_count(shard_rows, "--shard-rows")

@@ -86,8 +86,8 @@ def mix(
         before='"@place"' if by_rows else _RUNNING,
         partial_before=_RUNNING,
     )
-    planned = zip(names, weights, wanted, totals, strict=True)
-    facts = [{"name": n, "weight": float(w), "wanted": a, "available": t} for n, w, a, t in planned]
+    planned = list(zip(names, map(float, weights), wanted, totals, strict=True))
+    facts = [{"name": n, "weight": w, "wanted": a, "available": t} for n, w, a, t in planned]
     origin = Origin(manifests.this_command(), sql, {"unit": unit, "components": facts})
     refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
     written = manifests.query_to_manifest(
@@ -98,7 +98,7 @@ def mix(
         f"SELECT component::VARCHAR, {amount}, count(*) FROM {manifests.CHOSEN} GROUP BY 1"
     )
     got = {name: counted for name, *counted in counts.fetchall()}
-    reports = [ComponentReport(*fact.values(), *got.get(fact["name"], (0, 0))) for fact in facts]  # type: ignore[arg-type]
+    reports = [ComponentReport(*plan, *got.get(plan[0], (0, 0))) for plan in planned]
     return MixReport(**vars(written), unit=unit, components=reports)
 
 
@@ -132,10 +132,11 @@ def _names(inputs: list[Manifest]) -> list[str]:
     if len(set(paths)) < len(paths):
         raise UsageError("A manifest is named twice. Name it once, with the sum of its weights.")
     common = os.path.commonpath(paths)
-    for spell in (lambda p: p.stem, lambda p: str(p.relative_to(common).with_suffix(""))):
-        if len(set(names := list(map(spell, paths)))) == len(paths):
+    relative = [path.relative_to(common) for path in paths]
+    for names in ([path.stem for path in paths], [str(p.parent / p.stem) for p in relative]):
+        if len(set(names)) == len(paths):
             return names
-    return [str(path.relative_to(common)) for path in paths]
+    return list(map(str, relative))
 
 
 def _inputs(
@@ -145,32 +146,27 @@ def _inputs(
     carried = [name for manifest in inputs for name in manifest.carried if name != "component"]
     columns = list(dict.fromkeys(["sample_id", *carried, *(["tokens"] if need_tokens else [])]))
     casts = {name: _cast(name, inputs) for name in columns}
-    in_catalog, queries = set(connection.sql("FROM samples").columns), []
+    refs = {name for manifest in inputs for name in manifest.header.refs}
+    in_catalog, queries = set(connection.sql("FROM samples").columns) - refs, []
     for at, manifest in enumerate(inputs):
         places = np.arange(len(manifest))
         table = joined.translated_table(connection, manifest).append_column("@place", [places])
         draws = subkeys(key_from("mix", seed, names[at]), places)
         connection.register(f"_input_{at}", table.append_column("@draw", [draws]))
+        if unmarked := refs.intersection(manifest.carried).difference(manifest.header.refs):
+            raise ShardcatError(
+                f"{min(unmarked)!r} is a --ref column in some manifests but not in "
+                f"{manifest.path}. Make them alike."
+            )
         # A column that only other inputs carry would otherwise hide this one's own values.
-        homes = {
-            n: "m" if n in table.schema.names else "s" if n in in_catalog else None for n in columns
-        }
-        for name in {name for other in inputs for name in other.header.refs} - set(
-            manifest.header.refs
-        ):
-            if homes[name] == "m":
-                raise ShardcatError(
-                    f"{name!r} is a --ref column in some manifests but not in {manifest.path}. "
-                    "Make them alike."
-                )
-            homes[name] = None
-        values = (
-            f"{f'{home}.{quoted(n)}' if home else 'NULL'}{casts[n] if home != 's' else ''} AS {quoted(n)}"
-            for n, home in homes.items()
-        )
-        join = " JOIN samples s ON s.sample_id = m.sample_id" if "s" in homes.values() else ""
+        borrowed = in_catalog.intersection(columns).difference(table.schema.names)
+        values = {name: f"NULL{casts[name]}" for name in columns}
+        values |= {name: f"s.{quoted(name)}" for name in borrowed}
+        values |= {n: f"m.{quoted(n)}{casts[n]}" for n in columns if n in table.schema.names}
+        named = ", ".join(f"{value} AS {quoted(name)}" for name, value in values.items())
+        join = " JOIN samples s ON s.sample_id = m.sample_id" if borrowed else ""
         queries.append(
-            f'SELECT {", ".join(values)}, {at} AS "@input", "@place", "@draw" FROM _input_{at} m{join}'
+            f'SELECT {named}, {at} AS "@input", "@place", "@draw" FROM _input_{at} m{join}'
         )
     return columns, queries
 

@@ -17,6 +17,7 @@ _NUMERIC = re.compile(r"BOOLEAN|U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBL
 _READ_ONCE = re.compile(
     r"\b(random|\w*uuid\w*|nextval|over|select|regexp_\w+|md5|sha\d+|bucket)\b", re.I
 )
+_WINDOW = re.compile(r"\bover\b", re.I)
 _QUANTILE = (
     "CASE WHEN abs(quantile_cont(score, {0}) - quantile_disc(score, {0})) "
     "BETWEEN 1e-15 * abs(quantile_disc(score, {0})) AND 1e308 "
@@ -58,12 +59,11 @@ def make_plan(connection: Connection, wish: Selection, source: str, for_shell: b
     carried = _carried(wish, columns)
     score = _score(connection, wish, source, columns)
     where = _where(wish)
+    read_once = _READ_ONCE.search(" ".join([score, wish.where or "", *terms]))
     steps = [
         script(
             "select/1_pool",
-            storage="TABLE"
-            if _READ_ONCE.search(" ".join([score, wish.where or "", *terms]))
-            else "VIEW",
+            storage="TABLE" if read_once else "VIEW",
             source=source,
             where=where,
             keys=", ".join(f"{term} AS {name}" for term, name in zip(terms, names, strict=True)),
@@ -77,31 +77,16 @@ def make_plan(connection: Connection, wish: Selection, source: str, for_shell: b
         parts = {"statistic": statistic, "score": new_score, "quantile_test": test}
         steps.append(script("select/2_rescore", name=name, input=ranked, **parts, **spelled))
         ranked = name
-    steps.append(
-        script(
-            "select/3_histogram",
-            input=ranked,
-            score=_final_score(
-                connection, wish, f"SELECT {score} AS score FROM {source} WHERE {where}"
-            ),
-            **spelled,
-        )
-    )
-    shortfall = (
-        "keep" if wish.max_per or (wish.shortfall == "error" and not for_shell) else wish.shortfall
-    )
-    steps.append(
-        script(
-            "select/4_budgets",
-            shares=_shares(connection, wish, source, per, terms),
-            total=wish.total,
-            wanted=f"least({wish.total}, available)"
-            if wish.max_per
-            else f"_round_half_even({wish.total} * share)",
-            budget=_BUDGETS[shortfall],
-            **spelled,
-        )
-    )
+    final = _final_score(connection, wish, f"SELECT {score} AS score FROM {source} WHERE {where}")
+    steps.append(script("select/3_histogram", input=ranked, score=final, **spelled))
+    shortfall, wanted = wish.shortfall, f"_round_half_even({wish.total} * share)"
+    if wish.max_per:
+        shortfall, wanted = "keep", f"least({wish.total}, available)"
+    elif shortfall == "error" and not for_shell:
+        shortfall = "keep"  # The caller raises the error, and can name the domains.
+    amounts = {"total": wish.total, "wanted": wanted, "budget": _BUDGETS[shortfall]}
+    shares = _shares(connection, wish, source, per, terms)
+    steps.append(script("select/4_budgets", shares=shares, **amounts, **spelled))
     pick = [script("select/5_edges", **spelled)]
     for at in range(_NARROWINGS):
         tables = {"before": f"_edges_{at}", "after": f"_edges_{at + 1}"}
@@ -159,11 +144,11 @@ def _score(connection: Connection, wish: Selection, source: str, columns: dict[s
     arithmetic = wish.from_median or wish.sample
     if not _NUMERIC.fullmatch(kind) and arithmetic:
         raise ShardcatError(f"--by gives {kind}, but --from-median and --sample need a number.")
-    too_fine = f"SELECT 1 FROM {source} WHERE {by} NOT BETWEEN -{2**53} AND {2**53} AND {_where(wish)} LIMIT 1"
+    too_fine = f"SELECT 1 FROM {source} WHERE {by} NOT BETWEEN -{2**53} AND {2**53}"
+    may_round = kind.endswith(("BIGINT", "HUGEINT")) and not arithmetic and not _WINDOW.search(by)
     if not _NUMERIC.fullmatch(kind) or (
-        kind.endswith(("BIGINT", "HUGEINT")) and not arithmetic and " over" not in by.lower()
-        and connection.sql(too_fine).fetchall()
-    ):  # fmt: skip
+        may_round and connection.sql(f"{too_fine} AND {_where(wish)} LIMIT 1").fetchall()
+    ):
         # Text, dates and huge integers have an order that a DOUBLE can hold only as a rank.
         by = f"CASE WHEN {by} IS NOT NULL THEN dense_rank() OVER (ORDER BY {by}) END"
     return f"-({by}::DOUBLE)" if wish.lowest and not wish.from_median else by
@@ -181,9 +166,10 @@ def _rescorings(wish: Selection) -> list[tuple[str, str, str, str]]:
         stays = "coalesce(r.score >= d.stat, true) OR r.size IS NULL"
         steps.append(("_above_quantile", threshold, "r.score", stays))
     if wish.normalize and wish.sample:
-        # The mean shifts a whole domain alike. FLOAT drops the digits that threads disagree on.
-        spread = "stddev_pop(score) FILTER (abs(score) < 1e150)::FLOAT"
-        scaled = "CASE WHEN d.stat > 0 THEN r.score / d.stat WHEN isinf(r.score) THEN r.score ELSE 0 * r.score END"
+        # The mean shifts a whole domain alike. Rounding drops the digits that threads disagree on.
+        spread = "printf('%.6e', stddev_pop(score) FILTER (abs(score) < 1e150))::DOUBLE"
+        scaled = "CASE WHEN d.stat > 0 THEN r.score / d.stat WHEN isinf(r.score) THEN r.score "
+        scaled += "ELSE 0 * r.score END"
         steps.append(("_normalized", spread, scaled, "true"))
     return steps
 
@@ -223,7 +209,8 @@ def _shares(
     rows = [f"({', '.join(_values(domain, per, kinds))}, '{share!r}')" for domain, share in shares]
     casts = ", ".join(f"k{at}::{kind} AS k{at}" for at, kind in enumerate(kinds))
     values = ",\n        ".join(rows)
-    query = f"SELECT {casts}, share::DOUBLE AS share FROM (VALUES\n        {values}\n    ) t({keys}, share)"
+    table = f"(VALUES\n        {values}\n    ) t({keys}, share)"
+    query = f"SELECT {casts}, share::DOUBLE AS share FROM {table}"
     typed = Counter(connection.sql(f"SELECT {keys} FROM ({query})").fetchall())
     if repeated := [list(domain) for domain, count in typed.items() if count > 1]:
         raise ShardcatError(f"The weights list {listed(repeated)} more than once. Keep one each.")
@@ -233,11 +220,8 @@ def _shares(
 def _values(domain: Domain, per: list[str], kinds: list[str]) -> list[str]:
     for value, name, kind in zip(domain, per, kinds, strict=True):
         # DuckDB would round 1.5 to the domain 2.
-        if (
-            value is not None
-            and kind.endswith(("INT", "INTEGER"))
-            and not re.fullmatch(r"-?\d+(\.0*)?", value)
-        ):
+        whole = kind.endswith(("INT", "INTEGER"))
+        if whole and value is not None and not re.fullmatch(r"-?\d+(\.0*)?", value):
             raise ShardcatError(
                 f"The weights name {value!r} for {name}, which holds whole numbers. "
                 "Check them, and the order of --per."

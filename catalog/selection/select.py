@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from catalog import joined, manifests, querying
 from catalog.manifests import ManifestReport
@@ -69,13 +70,9 @@ def select(
         _check_supply(connection, wish, plan, no_score, no_tokens)
         connection.execute(plan.pick)
         texts = ", ".join(f"k{at}::VARCHAR" for at in range(len(plan.per)))
-        domains = [
-            DomainReport(*row)
-            for row in connection.sql(
-                script("select/report", texts=texts, size=wish.size)
-            ).fetchall()
-        ]
-    facts = {
+        report = connection.sql(script("select/report", texts=texts, size=wish.size))
+        domains = [DomainReport(*row) for row in report.fetchall()]
+    facts: dict[str, Any] = {
         "unit": wish.unit,
         "wanted": sum(d.wanted for d in domains) if wish.max_per else wish.total,
         "delivered": sum(d.delivered for d in domains),
@@ -89,7 +86,7 @@ def select(
     written = manifests.query_to_manifest(
         connection, datasets, plan.result, output, origin, refs, held_out, settled=True
     )
-    return SelectReport(**vars(written), domains=domains, **facts)  # type: ignore[arg-type]
+    return SelectReport(**vars(written), domains=domains, **facts)
 
 
 def selection_script(
@@ -122,11 +119,8 @@ def _source(
     if _is_manifest(wish, datasets):
         joined.attach(connection, "_from", os.path.abspath(wish.source))
         if joined.is_manifest(wish.source):
-            refs += [
-                name
-                for name in Manifest(wish.source).header.refs
-                if name in wish.carry and name not in refs
-            ]
+            carried = {name.lower() for name in wish.carry} - {name.lower() for name in refs}
+            refs += [name for name in Manifest(wish.source).header.refs if name.lower() in carried]
     elif re.search(r"\b(select|from)\s", wish.source, re.IGNORECASE):
         query = querying.last_statement(connection, wish.source)
     elif Path(wish.source).suffix or os.sep in wish.source:
@@ -154,26 +148,17 @@ def _as_sql(connection: Connection, name: str) -> str:
     if views:
         return re.sub(r"^CREATE (TEMP )?VIEW", "CREATE TEMP VIEW", views[0][0]) + "\n"
     table = connection.sql(f"FROM {quoted(name)}")
-    lists = (
-        "unnest({}::JSON::{}[]) AS {}".format(
-            literal(
-                scalar(
-                    connection,
-                    f"SELECT to_json(coalesce(list({quoted(column)} ORDER BY rowid), [])) FROM {quoted(name)}",
-                )
-            ),
-            kind,
-            quoted(column),
-        )
-        for column, kind in zip(table.columns, table.types, strict=True)
-    )
+    lists = []
+    for column, kind in zip(map(quoted, table.columns), table.types, strict=True):
+        values = f"SELECT to_json(coalesce(list({column} ORDER BY rowid), [])) FROM {quoted(name)}"
+        lists.append(f"unnest({literal(scalar(connection, values))}::JSON::{kind}[]) AS {column}")
     return f"CREATE TEMP TABLE {quoted(name)} AS SELECT {', '.join(lists)};\n"
 
 
 def _check_supply(
     connection: Connection, wish: Selection, plan: Plan, no_score: int, no_tokens: int
 ) -> None:
-    keys = ", ".join(f"k{at}" for at in range(len(plan.per))) or "'all'"
+    keys = ", ".join(f"coalesce(k{at}::VARCHAR, 'NULL')" for at in range(len(plan.per))) or "'all'"
     name = f"concat_ws(', ', {keys})"
     rows = connection.sql(
         f"SELECT {name}, rows, available, wanted, budget, share FROM _budgets ORDER BY id"
@@ -192,7 +177,8 @@ def _check_supply(
     ]
     if short and wish.shortfall == "error":
         raise ShardcatError(
-            f"Short of {wish.unit} in: {listed(short)}. Lower the budget, or choose another --shortfall."
+            f"Short of {wish.unit} in: {listed(short)}. "
+            "Lower the budget, or choose another --shortfall."
         )
     if not any(budget and available for _, _, available, _, budget, _ in rows):
         raise ShardcatError(f"Every domain's budget rounds to 0 {wish.unit}. Raise the budget.")

@@ -1,9 +1,10 @@
 """Read domain weights: a JSON list of entries, a JSON mapping, or a table."""
 
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from math import fsum, inf
+from numbers import Real
 from typing import Any
 
 from catalog.joined import read_table
@@ -25,16 +26,12 @@ def read_shares(weights: Weights, per: Sequence[str]) -> list[tuple[Domain, floa
                 f"{name} has the domain {list(domain)}, but --per names {listed(per)}. "
                 "Give one value for each column."
             )
-        if (
-            isinstance(weight, bool)
-            or not isinstance(weight, int | float)
-            or not 0 <= weight < math.inf
-        ):
+        if isinstance(weight, bool) or not (isinstance(weight, Real) and 0 <= float(weight) < inf):
             raise ShardcatError(
                 f"{name} gives {list(domain)} the weight {weight!r}. Use a number, 0 or more."
             )
-        entries.append((tuple(map(_text, domain)), weight))
-    total = math.fsum(weight for _, weight in entries)
+        entries.append((tuple(map(_text, domain)), float(weight)))
+    total = fsum(weight for _, weight in entries)
     if not total:
         raise ShardcatError(f"{name} has no weight above 0. Give some domain a share.")
     return [(domain, weight / total) for domain, weight in entries]
@@ -90,7 +87,7 @@ def _entries(loaded: Any, name: str, width: int) -> Iterator[tuple[list[Any], An
             if isinstance(value, Mapping):
                 yield from (([key, *rest], w) for rest, w in _entries(value, name, width - 1))
             else:
-                yield _values(key, width), value.item() if hasattr(value, "item") else value
+                yield _values(key, width), value
         return
     for number, entry in enumerate(loaded if isinstance(loaded, Sequence) else [loaded], 1):
         if not isinstance(entry, Mapping) or not {"domain", "weight"} <= entry.keys():
