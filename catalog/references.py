@@ -23,12 +23,7 @@ def parse_references(specs: Sequence[str], datasets: dict[str, Dataset]) -> list
     references: dict[str, Reference] = {}
     for spec in specs:
         column, keyed, target = spec.partition("=")
-        if (
-            not column
-            or column == "sample_id"
-            or column in references
-            or (keyed and "." not in target)
-        ):
+        if column in ("", "sample_id", *references) or (keyed and "." not in target):
             raise UsageError(f"--ref is {spec!r}. Give COL or COL=DATASET.KEY, once for a column.")
         name = max((n for n in datasets if target.startswith(f"{n}.")), key=len, default=None)
         if keyed and name is None:
@@ -56,6 +51,8 @@ def resolve(
     keys = {row[0]: row[1] for row in connection.sql(f"DESCRIBE {view}").fetchall()}
     if reference.key not in keys:
         raise unknown("indexed column", reference.key, f"For --ref, {view}", keys)
+    if kind.count("[") > 1:
+        raise ShardcatError(f"--ref {name} is a list of lists. Make it one list, with flatten().")
     if not reference.dataset and "INT" not in kind:
         raise ShardcatError(
             f"--ref {name} is {kind}, not sample ids. Name their key: --ref {name}=DATASET.KEY."
@@ -78,12 +75,9 @@ def resolve(
         )
     )
     _check(connection, reference, items)
-    alias, fields = (
-        f"ref{number}",
-        {name: "sample_id", f"{OFFSET}:{name}": "byte_offset", f"{LENGTH}:{name}": "byte_length"},
-    )
-    if not connection.sql(f"FROM {items} WHERE byte_length > 0 LIMIT 1").fetchall():
-        fields = {name: "sample_id"}
+    alias, fields = f"ref{number}", {name: "sample_id"}
+    if connection.sql(f"FROM {items} WHERE byte_length > 0 LIMIT 1").fetchall():
+        fields |= {f"{OFFSET}:{name}": "byte_offset", f"{LENGTH}:{name}": "byte_length"}
     if not many:
         values = {column: f"{alias}.{field}" for column, field in fields.items()}
         return values, f"LEFT JOIN {items} {alias} ON {alias}.owner = c.rowid"
@@ -102,8 +96,12 @@ def _check(connection: Connection, reference: Reference, items: str) -> None:
             f"--ref {reference.column} holds {example or 'NULL'}, which is no {what} "
             f"({count:,} such references in all). Filter them out in the query."
         )
-    repeated = f"SELECT min(key::VARCHAR) AS k, count(*) AS n FROM {items} GROUP BY owner, place HAVING n > 1"
-    for example, count in connection.sql(f"{repeated} ORDER BY k LIMIT 1").fetchall():
+    repeated = (
+        f"SELECT min(key::VARCHAR) AS example, count(*) AS n FROM {items} "
+        "GROUP BY owner, place HAVING n > 1 ORDER BY example LIMIT 1"
+    )
+    if found := connection.sql(repeated).fetchall():
+        example, count = found[0]
         raise ShardcatError(
             f"--ref {reference.column} holds {example}, and {count:,} rows have that {what}. "
             "Refer by a column whose values are unique."
