@@ -21,6 +21,9 @@ from loaders.streaming import Shard, shards_of
 
 Files = dict[str, Callable[[Path], object]]
 
+# What `datasets` saves beside its Arrow files, once for all of them.
+_NOTES = ("dataset_info.json", "state.json")
+
 
 def _chosen(manifest: Manifest) -> Iterator[tuple[Shard, Ints]]:
     """Each shard that is not held out, with its chosen rows in order, repeats included."""
@@ -40,11 +43,9 @@ def index_files(manifest: Manifest) -> Files:
     """`indices/<stem>.npy`. Where stems repeat, the shard's folders and dataset set them apart."""
     chosen = list(_chosen(manifest))
     spellings: tuple[Callable[[Shard], str], ...] = (
-        lambda shard: _stem(shard),
-        lambda shard: posixpath.join(posixpath.dirname(shard.name), _stem(shard)),
-        lambda shard: posixpath.join(
-            shard.dataset.name, posixpath.dirname(shard.name), _stem(shard)
-        ),
+        _stem,
+        _long_stem,
+        lambda shard: posixpath.join(shard.dataset.name, _long_stem(shard)),
         lambda shard: posixpath.join(shard.dataset.name, shard.name),
     )
     for spell in spellings:
@@ -60,6 +61,10 @@ def index_files(manifest: Manifest) -> Files:
 def _stem(shard: Shard) -> str:
     name = os.path.basename(shard.path)
     return name if shard.entries[""].format == "images" else formats.split_name(name)[0]
+
+
+def _long_stem(shard: Shard) -> str:
+    return posixpath.join(posixpath.dirname(shard.name), _stem(shard))
 
 
 def _inside(name: str) -> str:
@@ -78,9 +83,9 @@ def mirror_files(manifest: Manifest) -> Files:
             relative = os.path.relpath(entry.file.path, manifest.roots[entry.root])
             name = f"{folders[entry.root]}/{relative}"
             if entry.root.endswith(".annotations"):
-                name = f"{folders[shard.dataset.name]}.{part}/{posixpath.dirname(shard.name)}/{_stem(shard)}.arrow"
+                name = f"{folders[shard.entries[''].root]}.{part}/{_long_stem(shard)}.arrow"
             for path, write in _copies(_inside(name), entry, rows).items():
-                if path in files and write.func is not _copy:  # type: ignore[attr-defined]
+                if path in files and posixpath.basename(path) not in _NOTES:
                     raise ShardcatError(
                         f"Two files would be mirrored as {path}: some shard is in two datasets. "
                         "Export each dataset on its own, or use --as parquet."
@@ -108,7 +113,7 @@ def _copies(name: str, entry: Entry, rows: Ints) -> Files:
             subsets.write_line_index, entry, rows
         )
     if entry.format == "arrow" and os.path.exists(f"{folder}/dataset_info.json"):
-        for note in ("dataset_info.json", "state.json"):
+        for note in _NOTES:
             if os.path.exists(f"{folder}/{note}"):
                 files[f"{posixpath.dirname(name)}/{note}"] = partial(_copy, f"{folder}/{note}")
     return files

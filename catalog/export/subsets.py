@@ -66,13 +66,18 @@ def _compressed_like(source: str, target: Path) -> Iterator[Any]:
         if not head:
             yield file
             return
-        packers: dict[bytes, Callable[[BinaryIO], Any]] = {
-            b"\x1f": lambda out: gzip.GzipFile("", "wb", 6, out, mtime=0),
-            b"B": lambda out: bz2.BZ2File(out, "wb"),
-            b"\xfd": lambda out: lzma.LZMAFile(out, "wb"),
-        }
-        with packers.get(head, lambda out: pa.CompressedOutputStream(out, "zstd"))(file) as packed:
+        with _packer(head, file) as packed:
             yield packed
+
+
+def _packer(first_byte: bytes, file: BinaryIO) -> Any:
+    if first_byte == b"\x1f":
+        return gzip.GzipFile("", "wb", 6, file, mtime=0)
+    if first_byte == b"B":
+        return bz2.BZ2File(file, "wb")
+    if first_byte == b"\xfd":
+        return lzma.LZMAFile(file, "wb")
+    return pa.CompressedOutputStream(file, "zstd")
 
 
 def _first_text(entry: Entry) -> bytes:

@@ -33,24 +33,33 @@ def export_schema(rows: Rows) -> pa.Schema:
             kinds.append(index_type(manifest.schema.field(name).type) or TEXT)
         values = [value for value in as_list(column) if value is not None]
         if all(map(pa.types.is_null, kinds)):
-            kinds.append(
-                index_type(to_arrow([without_bfloat16(value) for value in values]).type) or TEXT
-            )
-            kinds[-1] = TEXT if values and isinstance(values[0], dict) else kinds[-1]
+            kinds.append(_sampled_type(values))
         kind = pa.null()
         for other in kinds:
             kind = widened(kind, other, False)
         fields[name] = _usual(kind)
-        spelled += [name] if kind == TEXT and set(map(type, values)) - {str} else []
-        images += (
-            [name] if pa.types.is_struct(kind) and any(i.kind == "image" for i in infos) else []
-        )
+        if kind == TEXT and set(map(type, values)) - {str}:
+            spelled.append(name)
+        if pa.types.is_struct(kind) and any(info.kind == "image" for info in infos):
+            images.append(name)
     if spelled:
         log.warning(
             "No one type holds %s, so what is not text is written as JSON.", listed(spelled)
         )
     features = {"info": {"features": {name: {"_type": "Image"} for name in images}}}
     return pa.schema(fields, {"huggingface": json.dumps(features)} if images else None)
+
+
+def _sampled_type(values: list[Any]) -> pa.DataType:
+    """Objects become text, since a sample cannot show all the keys that they may have."""
+    kind = index_type(to_arrow(list(map(without_bfloat16, values))).type) or TEXT
+    item = _innermost(kind)
+    vague = pa.types.is_struct(item) or pa.types.is_null(item)
+    return TEXT if vague or any(isinstance(value, dict) for value in values) else kind
+
+
+def _innermost(kind: pa.DataType) -> pa.DataType:
+    return _innermost(kind.value_type) if is_list(kind) else kind
 
 
 def _usual(kind: pa.DataType) -> pa.DataType:
@@ -90,20 +99,32 @@ def _array(column: Column, field: pa.Field) -> pa.Array:
         if field.type == pa.string() and set(map(type, values)) - {str, type(None)}:
             values = [v if v is None or isinstance(v, str) else to_json(v) for v in values]
         elif np.ndarray in set(map(type, values)):
-            flat = {(v.ndim, v.dtype.kind) for v in values if v is not None} <= {
-                (1, k) for k in "iuf"
-            }
-            if flat and len({v.dtype for v in values if v is not None}) == 1:
+            if _are_like_vectors([value for value in values if value is not None]):
                 return pa.array(values).cast(field.type)
-            values = [v if v is None else without_bfloat16(v).tolist() for v in values]
+            values = list(map(_listed, values))
         elif pa.types.is_struct(field.type) and bytes in set(map(type, values)):
             values = [{"bytes": v} if isinstance(v, bytes) else v for v in values]
-        return pa.array(values, field.type)
+        array = pa.array(values, field.type)
+        # Told to make integers, pyarrow cuts 0.4 to 0 without a word.
+        if pa.types.is_integer(_innermost(field.type)) and array.to_pylist() != values:
+            raise ValueError("it holds fractions")
+        return array
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise ShardcatError(
             f"The column {field.name!r} does not fit {field.type}: {reason(error)}. "
             "Export --as mirror or --as webdataset, or one dataset at a time."
         ) from error
+
+
+def _are_like_vectors(values: list[Any]) -> bool:
+    """Whether Arrow can take them whole, which is much quicker than number by number."""
+    forms = {(v.ndim, v.dtype) if isinstance(v, np.ndarray) else None for v in values}
+    form = forms.pop()
+    return not forms and form is not None and form[0] == 1 and form[1].kind in "iuf"
+
+
+def _listed(value: Any) -> Any:
+    return without_bfloat16(value).tolist() if isinstance(value, np.ndarray) else value
 
 
 def without_bfloat16(value: Any) -> Any:
@@ -115,6 +136,6 @@ def without_bfloat16(value: Any) -> Any:
 
 def to_json(value: Any) -> str:
     def spell(item: Any) -> Any:
-        return without_bfloat16(item).tolist() if isinstance(item, np.ndarray) else str(item)
+        return _listed(item) if isinstance(item, np.ndarray) else str(item)
 
     return json.dumps(value, default=spell)
