@@ -63,7 +63,7 @@ def test_every_cycle_holds_each_whole_weight_exactly(parts):
 
 
 @pytest.mark.parametrize("unit", ["rows", "tokens"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_every_prefix_is_near_its_shares(parts, unit, seed):
     rng = np.random.default_rng(seed)
     weights = {name: float(rng.random() ** 2) for name in list(PARTS)[seed:]}

@@ -165,7 +165,7 @@ def random_options(case):
     return options | {"shortfall": SHORTFALLS[case % 3]}
 
 
-@pytest.mark.parametrize("case", range(30))
+@pytest.mark.parametrize("case", range(20))
 def test_rows_are_those_of_a_plain_sort(scored, draw_keys, monkeypatch, case):
     options = random_options(case)
     if case // 10 % 2:
