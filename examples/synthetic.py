@@ -1,8 +1,10 @@
 """Made-up corpora in the layouts of real ones, for the examples and the benchmarks."""
 
+import base64
 import io
 import json
 import tarfile
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -128,3 +130,76 @@ def write_protein(folder: Path, shards: int, rows: int) -> None:
         torch.save(
             tuple(torch.tensor(a) for a in arrays), folder / f"{segment:03}/batch_{number:05}.pt"
         )
+
+
+def write_saved(folder: Path, table: pa.Table) -> None:
+    """A table as one Arrow stream, with the notes of a Hugging Face `save_to_disk` folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    name = "data-00000-of-00001.arrow"
+    with pa.ipc.new_stream(str(folder / name), table.schema) as stream:
+        stream.write_table(table)
+    (folder / "state.json").write_text(json.dumps({"_data_files": [{"filename": name}]}))
+    (folder / "dataset_info.json").write_text("{}")
+
+
+def write_retrieval(folder: Path, shards: int, rows: int) -> None:
+    """Query and page pairs from three sources, and judged queries with 0 to 4 hard negatives."""
+    rng = np.random.default_rng(0)
+    ids = (500 + 7 * rng.permutation(shards * rows)).tolist()
+    sources = rng.choice(["reports", "slides", "tables"], len(ids), p=[0.6, 0.3, 0.1])
+    pages = pa.table(
+        {
+            "doc_id": ids,
+            "query": [f"Which page is number {number}?" for number in ids],
+            "source": sources,
+            "image": [{"bytes": picture(rng, 32), "path": f"{number}.jpg"} for number in ids],
+        }
+    )
+    (folder / "pairs").mkdir(parents=True, exist_ok=True)
+    for shard in range(shards):
+        pq.write_table(pages.slice(shard * rows, rows), folder / f"pairs/part_{shard:05}.parquet")
+    judged = []
+    for number in range(len(ids) // 2):
+        positive, *negatives = rng.choice(ids, 1 + number % 5, replace=False).tolist()
+        query = f"Query {number} is about page {positive}"
+        judged.append({"query": query, "positive_doc_id": positive, "negative_doc_ids": negatives})
+    write_saved(folder / "hardneg" / "judged", pa.Table.from_pylist(judged))
+
+
+def write_preference(folder: Path, shards: int, rows: int) -> None:
+    """Two header-less TSV sources, one a quarter as long, and pairs with both shapes of `logps`."""
+    rng = np.random.default_rng(0)
+    pictures = [picture(rng, 32) for _ in range(16)]
+
+    def line(source: str, number: int) -> bytes:
+        turn = json.dumps({"question": f"Où est {source} {number}?", "answer": f"Ici: {number}"})
+        blobs = map(base64.b64encode, (pictures[number % 16], turn.encode()))
+        origin = f"{source}-2024\ttrain\t{number}\t{source}/{number}.jpg\n"
+        return b"\t".join([source.encode(), *blobs, origin.encode()])
+
+    def pair(number: int, wrapped: bool) -> dict[str, Any]:
+        answers = (-rng.exponential(size=size) for size in (5, 3))
+        logps = [value for each in answers for value in (each.sum(), each.mean(), each.tolist())]
+        return {
+            "image": {"bytes": pictures[number % 16], "path": None},
+            "question": f"What does photo {number} show?",
+            "chosen": f"Texture {number % 16}.",
+            "rejected": "Two cats.",
+            "origin_dataset": "made-up",
+            "origin_split": "train",
+            "idx": str(number),
+            "image_path": f"photos/{number}.jpg",
+            "logps": json.dumps({"logps": logps} if wrapped else logps),
+        }
+
+    for name in ("captions", "vqa", "logps"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for shard in range(shards):
+        for source, count in {"captions": rows, "vqa": -(-rows // 4)}.items():
+            lines = [line(source, shard * count + row) for row in range(count)]
+            stem = f"{source}/{source}_{shard}-{count}"
+            (folder / f"{stem}.tsv").write_bytes(b"".join(lines))
+            starts = accumulate(map(len, lines[:-1]), initial=0)
+            (folder / f"{stem}.lineidx").write_text("\n".join(map(str, starts)) + "\n")
+        pairs = [pair(shard * rows + row, wrapped=shard % 2 == 1) for row in range(rows)]
+        pq.write_table(pa.Table.from_pylist(pairs), folder / f"logps/logp_{shard}-{rows}.parquet")
