@@ -116,7 +116,7 @@ def all_rows(name: str, *paths: Path, **options: Any) -> Path:
     work = scratch(name)
     catalog = Catalog(work / "catalog.duckdb")
     catalog.build(*paths, name=name, **options)
-    return catalog.manifest("SELECT sample_id FROM samples", work / "all.manifest").path
+    return Path(catalog.manifest("SELECT sample_id FROM samples", work / "all.manifest"))
 
 
 def drain(batches: Iterable[Any], count: int, rows: int) -> Callable[[], float]:

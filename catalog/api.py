@@ -14,6 +14,7 @@ from catalog.annotate.recipes import choose_recipe
 from catalog.annotate.run import AnnotateReport, annotate
 from catalog.build import BuildReport, build
 from catalog.caching import cache_command
+from catalog.cluster import cluster_or_workers
 from catalog.commit import remove_dataset
 from catalog.discovery import Target
 from catalog.manifests import ManifestReport
@@ -27,6 +28,7 @@ from catalog.shell import run_shell
 from catalog.showing import describe_catalog, describe_manifest
 from catalog.store import Connection
 from catalog.verifying import VerifyReport, manifest_tasks, verify
+from loaders import paths as urls
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -82,6 +84,7 @@ class Catalog:
         name: str | None = None,
         format: str | None = None,
         workers: int | None = None,
+        ray: str | None = None,
         add: bool = False,
         replace: bool = False,
         prune: bool = False,
@@ -123,7 +126,7 @@ class Catalog:
             replace=replace,
             prune=prune,
             skip_bad=skip_bad,
-            workers=workers,
+            workers=cluster_or_workers(ray, workers),
         )
         return build(self.path, request)
 
@@ -141,28 +144,39 @@ class Catalog:
         as_: str | None = None,
         batch_size: int = 256,
         redo: bool = False,
+        gpus: float = 0,
         workers: int | None = None,
+        ray: str | None = None,
     ) -> AnnotateReport:
         """Add columns to a dataset, computing them for the shards that lack them.
 
         `function` maps a RecordBatch to a dict of columns. A class is made once in each worker.
         """
         recipe = choose_recipe(count_tokens, tokenizer, hash, image_info, function, join, on, as_)
-        return annotate(self.path, dataset, recipe, batch_size, redo, workers)
+        return annotate(
+            self.path, dataset, recipe, batch_size, redo, cluster_or_workers(ray, workers, gpus)
+        )
 
     def drop(self, dataset: str) -> None:
         """Forget a dataset. Its shards, its annotation files and its manifests stay as they are."""
         remove_dataset(self.path, dataset)
 
     def verify(
-        self, manifest: PathLike | None = None, *, deep: bool = False, workers: int | None = None
+        self,
+        manifest: PathLike | None = None,
+        *,
+        deep: bool = False,
+        workers: int | None = None,
+        ray: str | None = None,
     ) -> VerifyReport:
         """Check the files of the catalog, or of a manifest. `deep` also decodes every row."""
         if manifest is not None:
-            return verify(manifest_tasks(Manifest(manifest), deep), deep, workers)
+            return verify(
+                manifest_tasks(Manifest(manifest), deep), deep, cluster_or_workers(ray, workers)
+            )
         with self._session(None) as (connection, datasets):
             shards = records.load_shards(connection, datasets)
-        return verify([(shard, None) for shard in shards], deep, workers)
+        return verify([(shard, None) for shard in shards], deep, cluster_or_workers(ray, workers))
 
     def cache(
         self, action: str, manifest: PathLike | None = None, *, columns: Names | None = None
@@ -272,13 +286,16 @@ class Catalog:
         *,
         as_: str = "parquet",
         shard_rows: int | str | None = None,
+        parts: Names | None = None,
         workers: int | None = None,
+        ray: str | None = None,
     ) -> "ExportReport":
         """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog."""
         from catalog.export.run import export
 
         count = None if shard_rows is None else parse_count(shard_rows, "--shard-rows")
-        return export(Manifest(manifest), Path(os.path.abspath(folder)), as_, count, workers)
+        some, where = None if parts is None else _names(parts), cluster_or_workers(ray, workers)
+        return export(Manifest(manifest), urls.absolute(folder), as_, count, some, where)
 
     def show(self, manifest: PathLike | None = None) -> dict[str, Any]:
         """What the catalog holds, or a manifest, as `catalog show --json` prints it."""

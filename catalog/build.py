@@ -1,7 +1,6 @@
 """`catalog build`: find the shards, scan those that are new, and commit as it goes."""
 
-import os
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,8 +13,10 @@ from catalog.request import Request, resolve
 from catalog.saving import saving
 from catalog.scanning import Rules, ShardScan, ShardTask, scan_shard
 from catalog.store import Connection
+from loaders import storage
 from loaders.errors import ShardcatError, listed, unknown
-from loaders.fileset import UnreadableError
+from loaders.fileset import UnreadableError, reading
+from loaders.remote import files as objects
 from loaders.units import plural
 
 Totals = tuple[int, int, int | None]
@@ -51,17 +52,19 @@ class _Before:
 
 
 def build(db: Path, request: Request) -> BuildReport:
-    for target in (*request.paths, *request.sidecars.values()):
-        if not os.path.exists(target.base):
-            raise ShardcatError(f"{target} does not exist. Check the path.")
-    name = request.dataset_name
-    with suppress(OSError):  # The commit reports a folder that cannot be made.
-        db.parent.mkdir(parents=True, exist_ok=True)
-    with commit.claim_dataset(db, name):
-        before = _look(db, name)
-        dataset, old = resolve(request, before.datasets), before.datasets.get(name)
-        same_rows = old is not None and old.settings.options == dataset.settings.options
-        plan = make_plan(dataset, before.shards if same_rows else {}, list(request.paths))
+    with ExitStack() as stack:
+        with objects.remembering(), reading(listed(request.paths, 1) or str(db), "shards"):
+            for target in (*request.paths, *request.sidecars.values()):
+                if not storage.exists(target.base):
+                    raise ShardcatError(f"{target} does not exist. Check the path.")
+            name = request.dataset_name
+            with suppress(OSError):  # The commit reports a folder that cannot be made.
+                db.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(commit.claim_dataset(db, name))
+            before = _look(db, name)
+            dataset, old = resolve(request, before.datasets), before.datasets.get(name)
+            same_rows = old is not None and old.settings.options == dataset.settings.options
+            plan = make_plan(dataset, before.shards if same_rows else {}, list(request.paths))
         if request.replace and not plan.paths:
             raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
         return _Build(db, request, dataset, plan, before).run()

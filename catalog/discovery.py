@@ -1,5 +1,6 @@
 """From the paths that a user gives to the shard files that they mean."""
 
+import fnmatch
 import glob
 import json
 import os
@@ -9,9 +10,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from catalog.progress import log
-from loaders import formats
+from loaders import formats, storage
+from loaders import paths as urls
 from loaders.errors import ShardcatError, listed, reason
 from loaders.formats.images import METADATA_NAMES
+from loaders.remote import files as objects
 from loaders.units import plural
 
 # Files that other tools leave beside shards, with extensions that shards have too.
@@ -32,9 +35,11 @@ class Target:
 
     @classmethod
     def parse(cls, given: str | os.PathLike[str]) -> "Target":
-        path = os.path.expanduser(given)
-        if "://" in path:
-            raise ShardcatError(f"{path} is a URL. Mount or copy the data, and give a local path.")
+        path = os.path.expanduser(given).removeprefix("file://")
+        if urls.is_url(path):
+            parts = urls.absolute(path).split("/")
+            at = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+            return cls("/".join(parts[:at]), "/".join(parts[at:]))
         if os.path.exists(path) or not glob.has_magic(path):
             return cls(os.path.abspath(path))
         parts = path.split(os.sep)
@@ -51,12 +56,14 @@ class Target:
 
     @property
     def folder(self) -> str:
-        return os.path.dirname(self.base) if os.path.isfile(self.base) else self.base
+        return os.path.dirname(self.base) if storage.is_file(self.base) else self.base
 
     def files(self) -> list[str]:
         """Every file that it covers, apart from hidden ones and other tools' leavings."""
+        if urls.is_url(self.base):
+            return [self.base] if storage.is_file(self.base) else _objects(self.base, self.glob)
         if not self.glob:
-            return [self.base] if os.path.isfile(self.base) else list(_walk(self.base, set()))
+            return [self.base] if storage.is_file(self.base) else list(_walk(self.base, set()))
         found: list[str] = []
         seen: set[str] = set()
         for match in sorted(glob.glob(self.glob, root_dir=self.base, recursive=True)):
@@ -94,10 +101,32 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
             yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
 
 
+def _objects(folder: str, pattern: str) -> list[str]:
+    """What `_walk` and a glob give on a disk. A glob that matches a folder takes all below it."""
+    found = []
+    for url in objects.below(folder):
+        parts = url[len(folder) + 1 :].split("/")
+        hidden = any(part.startswith(".") or _NOT_DATA.fullmatch(part) for part in parts)
+        if not hidden and (not pattern or _matches(parts, pattern.split("/"))):
+            found.append(url)
+    for state in (url for url in objects.below(folder) if url.endswith("/state.json")):
+        if saved := set(_saved_files(home := os.path.dirname(state)) or ()):
+            found = [url for url in found if url in saved or not is_inside(url, home)]
+    return sorted(found)
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
 def _saved_files(folder: str) -> list[str] | None:
     """The shards of a Hugging Face `save_to_disk` folder, which may also hold stale caches."""
     try:
-        with open(os.path.join(folder, "state.json"), "rb") as file:
+        with storage.open_file(os.path.join(folder, "state.json")) as file:
             state = json.load(file)
         names = [entry["filename"] for entry in state["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError):
@@ -107,12 +136,12 @@ def _saved_files(folder: str) -> list[str] | None:
             f"{folder} was saved with an index mapping, so its files are not its rows. "
             "Load it with `datasets`, call flatten_indices(), and save it again."
         )
-    return [os.path.normpath(os.path.join(folder, name)) for name in names]
+    return [urls.resolve(folder, name) for name in names]
 
 
 def find_shards(target: Target, format_name: str | None, sidecars: Collection[str]) -> list[str]:
     """The shards among a target's files. A file that is named outright is always one."""
-    if os.path.isfile(target.base):
+    if storage.is_file(target.base):
         return [target.base]
     files = [path for path in target.files() if path not in sidecars]
     by_format: dict[str | None, list[str]] = defaultdict(list)
@@ -140,7 +169,7 @@ def find_shards(target: Target, format_name: str | None, sidecars: Collection[st
         log.warning(
             "Left out %s of other formats: %s. To index them, name them or pass --format.",
             plural(len(left_out), "file"),
-            listed((os.path.relpath(path, target.base) for path in left_out), 3),
+            listed((urls.relative(path, target.base) for path in left_out), 3),
         )
     return chosen
 
@@ -161,7 +190,7 @@ def _has_known_content(path: str) -> bool:
 
 
 def _size(path: str) -> int:
-    return os.path.getsize(path) if os.path.exists(path) else 0
+    return storage.stat(path).size if storage.is_file(path) else 0
 
 
 def _refuse_twins(paths: list[str]) -> None:

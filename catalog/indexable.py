@@ -104,11 +104,3 @@ def lengths(array: pa.Array) -> pa.Array:
         counts = pc.subtract(array.offsets[1:], array.offsets[:-1]).cast(pa.int64())
         return pc.if_else(array.is_null(), None, counts)
     return pa.nulls(len(array), pa.int64())
-
-
-def may_be_image(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.BaseExtensionType):
-        return may_be_image(kind.storage_type)
-    if is_list(kind) or pa.types.is_dictionary(kind):
-        return may_be_image(kind.value_type)
-    return is_bytes(kind) or (pa.types.is_struct(kind) and set(kind.names) == {"bytes", "path"})

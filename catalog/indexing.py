@@ -15,7 +15,7 @@ from loaders.fileset import reading
 from loaders.formats.base import Chunk, File
 from loaders.manifest.header import ROW_MASK
 from loaders.naming import row_name
-from loaders.sniffing import are_images
+from loaders.sniffing import are_images, may_be_image
 from loaders.widening import TEXT, conform, has_big_integers, widen
 
 
@@ -40,7 +40,7 @@ class FileIndex:
 def index_file(file: File, format_name: str, choice: Callable[[str], bool | None]) -> FileIndex:
     """`choice` says whether a field is payload, or None to decide by its first values."""
     fields: dict[str, _Field] = {}
-    spans, rows = [], 0
+    spans, rows, file.choice = [], 0, choice
     for option in formats.unused_options(format_name, file.options):
         file.warnings.append(f"--{option} has no effect on {file.path}, which is {format_name}.")
     with reading(file.path, format_name):
@@ -83,8 +83,10 @@ class _Field:
             self._pieces.append((start, chunk.lengths[self._name]))
             return
         array = chunk.values[self._name]
-        self._bytes += _size(array)
-        if self._kind is None and indexable.may_be_image(array.type):
+        if self._name in chunk.unread:
+            self._need_payload(file)
+        self._bytes += chunk.unread.get(self._name) or _size(array)
+        if self._kind is None and may_be_image(array.type):
             images = are_images(_first_values(array))
             self._kind = None if images is None else "image" if images else ""
         values = None if self._payload else indexable.indexable(array)

@@ -11,14 +11,14 @@ from catalog.indexing import index_file
 from catalog.progress import warn_all
 from catalog.sqltext import literal, quoted, script, sql_type
 from catalog.store import Connection, registered
-from loaders import formats, storage
+from loaders import formats, paths, storage
 from loaders.columns import Ints, is_list
 from loaders.errors import ShardcatError, UsageError
 from loaders.fileset import reading
 from loaders.formats.base import File, Options
 from loaders.formats.lines import open_utf8
 from loaders.manifest.file import Manifest
-from loaders.manifest.header import ROW_MASK, VERSION_KEY
+from loaders.manifest.header import ROW_MASK, starts_manifest
 
 Paths = Mapping[str, str | os.PathLike[str]]
 
@@ -27,12 +27,12 @@ def attach_all(connection: Connection, files: Paths | None) -> None:
     for name, path in (files or {}).items():
         if not name or name.lower() in ("samples", "shards", "datasets", "bad_shards"):
             raise UsageError(f"--with cannot name a table {name!r}. Choose another name.")
-        attach(connection, name, os.path.abspath(os.path.expanduser(path)))
+        attach(connection, name, paths.absolute(path))
 
 
 def attach(connection: Connection, name: str, path: str) -> None:
     """Make the file a table, whose `rowid` follows the file's order unless it is Parquet."""
-    if not os.path.isfile(path):
+    if not storage.is_file(path):
         raise ShardcatError(f"There is no file {path} for the table {name!r}. Check the path.")
     with reading(path, "a table"):
         if is_manifest(path):
@@ -42,7 +42,7 @@ def attach(connection: Connection, name: str, path: str) -> None:
             with open_utf8(File(path, Options())) as (stream, _):
                 words = stream.read().decode().split()
             _store(connection, name, pa.table({"value": pa.array(words, pa.large_string())}))
-        elif (kind := formats.detect(path)) == "parquet":
+        elif (kind := formats.detect(path)) == "parquet" and not paths.is_url(path):
             source = f"read_parquet({literal(glob.escape(path))}, hive_partitioning = false)"
             connection.execute(f"CREATE TEMP VIEW {quoted(name)} AS FROM {source}")
         else:
@@ -50,8 +50,7 @@ def attach(connection: Connection, name: str, path: str) -> None:
 
 
 def is_manifest(path: str | os.PathLike[str]) -> bool:
-    head = storage.read_range(os.fspath(path), 0, 1 << 16)
-    return head.startswith(b"ARROW1") and VERSION_KEY in head
+    return starts_manifest(storage.read_range(os.fspath(path), 0, 1 << 16))
 
 
 def read_table(path: str, format_name: str) -> pa.Table:

@@ -11,6 +11,7 @@ from catalog import ordering, querying, records, references, views
 from catalog.records import Dataset
 from catalog.sqltext import quoted, script
 from catalog.store import Connection
+from loaders import paths
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
 from loaders.manifest.writer import write_manifest
@@ -24,7 +25,8 @@ CHOSEN = quoted("@chosen")
 class ManifestReport:
     """A manifest that has just been written. It can stand wherever a path does."""
 
-    path: Path
+    path: Path | str
+    """Text if it is a URL."""
     rows: int
     fingerprint: str
 
@@ -92,7 +94,10 @@ def query_to_manifest(
         header = write_manifest(
             path, batches, inventory, origin, [p.column for p in pointers], held_out
         )
-    return ManifestReport(Path(os.path.abspath(path)), header.rows, header.fingerprint)
+    where = paths.absolute(path)
+    return ManifestReport(
+        where if paths.is_url(where) else Path(where), header.rows, header.fingerprint
+    )
 
 
 def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -> dict[str, str]:

@@ -10,7 +10,8 @@ from concurrent.futures import BrokenExecutor, Future
 from pickle import PicklingError
 from typing import TypeVar
 
-from loaders.errors import ShardcatError, UsageError
+from catalog.cluster import Cluster, map_on_cluster
+from loaders.errors import ShardcatError
 from loaders.sources import cores
 
 Task = TypeVar("Task")
@@ -21,22 +22,25 @@ _POOL_BYTES = 64 << 20
 _BYTES_PER_TASK = 64 << 10
 
 
-def choose_workers(workers: int | None, tasks: int, size: int) -> int:
+def choose_workers(workers: Cluster | int | None, tasks: int, size: int) -> Cluster | int:
     """The number asked for. By default one per core, or one if the work is small."""
+    if isinstance(workers, Cluster):
+        return workers if tasks else 1
     if workers is None:
         workers = min(cores(), 32) if size + tasks * _BYTES_PER_TASK > _POOL_BYTES else 1
-    elif workers < 1:
-        raise UsageError(f"workers is {workers}. Give 1 or more; 1 runs in this process.")
     return max(1, min(workers, tasks))
 
 
 def map_shards(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: Cluster | int
 ) -> Generator[Result, None, None]:
     """Results in the order of `tasks`, which is consumed only a little ahead of them.
 
     Closing the generator stops the workers.
     """
+    if isinstance(workers, Cluster):
+        yield from map_on_cluster(function, tasks, workers)
+        return
     if workers == 1:
         yield from map(function, tasks)
         return

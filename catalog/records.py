@@ -1,9 +1,10 @@
 """What the catalog records about each dataset, as Python objects."""
 
-import os
+import builtins
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -11,7 +12,8 @@ import pyarrow.compute as pc
 
 from catalog.sqltext import script
 from catalog.store import Connection, registered
-from loaders import roots
+from loaders import paths as urls
+from loaders import roots, storage
 from loaders.errors import unknown
 from loaders.fileset import FileSet
 from loaders.formats.base import Options
@@ -59,13 +61,14 @@ class Column:
     type: pa.DataType
     big: bool
     bytes: int
+    varies: bool = False
 
     @property
     def stored_as(self) -> str:
         return f"c{self.number}"
 
     @property
-    def type_bytes(self) -> bytes:
+    def type_bytes(self) -> builtins.bytes:
         return bytes(pa.schema({"": self.type}).serialize())
 
     @property
@@ -94,7 +97,7 @@ class Dataset:
         return next((column for column in self.columns if column.name == name), None)
 
     def path(self, root: str, relative: str) -> str:
-        return os.path.normpath(os.path.join(self.roots[root].path, relative))
+        return urls.resolve(self.roots[root].path, relative)
 
 
 def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
@@ -110,13 +113,13 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
     ).fetchall()
 
     known = [Root(*values) for values in recorded]
-    beside = {root.name: db.parent / root.relative for root in known}
+    beside = {root.name: urls.resolve(str(db.parent), root.relative) for root in known}
 
     def witness(root: str) -> str | None:
         """One of a few files, since any one of them may have been deleted after a move."""
         sql = "SELECT path FROM _index.files WHERE root = ? ORDER BY md5(path) LIMIT 32"
         paths = (path for (path,) in connection.execute(sql, [root]).fetchall())
-        return next((p for p in paths if os.path.exists(os.path.normpath(beside[root] / p))), None)
+        return next((p for p in paths if storage.exists(urls.resolve(beside[root], p))), None)
 
     places = roots.locate(known, str(db.parent), witness)
     return {
@@ -144,11 +147,12 @@ def save_dataset(connection: Connection, db: Path, dataset: Dataset) -> None:
     forget_dataset(connection, dataset)
     settings = msgspec.json.encode(dataset.settings).decode()
     placed = (root.seen_from(str(db.parent), root.path) for root in dataset.roots.values())
-    for table, rows in {
+    tables: dict[str, list[dict[str, Any]]] = {
         "datasets": [{"name": dataset.name, "settings": settings}],
         "roots": [{"name": r.name, "path": r.path, "relative": r.relative} for r in placed],
         "columns": [vars(column) | {"type": column.type_bytes} for column in dataset.columns],
-    }.items():
+    }
+    for table, rows in tables.items():
         insert_rows(connection, table, [row | {"dataset_id": dataset.id} for row in rows])
 
 
@@ -208,6 +212,7 @@ def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:
                 bool(column.payload),
                 share,
                 column.type_bytes,
+                column.varies,
             )
         )
     return DatasetInfo(dataset.name, dataset.settings.options, columns, unscanned)

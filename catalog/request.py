@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from catalog.cluster import Cluster
 from catalog.discovery import Target, is_inside
 from catalog.records import Dataset, Pattern, Settings
 from catalog.scanning import Place
-from loaders import formats
+from loaders import formats, storage
+from loaders import paths as urls
 from loaders.errors import ShardcatError, UsageError, listed
 from loaders.formats.base import Options
 from loaders.naming import free_name
@@ -34,7 +36,7 @@ class Request:
     replace: bool
     prune: bool
     skip_bad: bool
-    workers: int | None
+    workers: Cluster | int | None
 
     def __post_init__(self) -> None:
         if self.add and self.replace:
@@ -64,7 +66,7 @@ class Request:
 
     @property
     def root(self) -> str:
-        return os.path.commonpath([target.folder for target in self.paths])
+        return urls.common([target.folder for target in self.paths])
 
     @property
     def dataset_name(self) -> str:
@@ -79,7 +81,7 @@ def place_of(dataset: Dataset, pattern: Pattern, path: str) -> Place:
     """A file that `pattern` matched."""
     root = dataset.roots[pattern.root].path
     relative = (
-        path[len(root) + 1 :] if path.startswith(root + os.sep) else os.path.relpath(path, root)
+        path[len(root) + 1 :] if path.startswith(root + os.sep) else urls.relative(path, root)
     )
     return Place(path, pattern.root, relative)
 
@@ -134,7 +136,9 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
 def _new_paths(request: Request, dataset: Dataset) -> list[Target]:
     known = [target_of(dataset, pattern) for pattern in dataset.settings.paths]
     exact, given = set(known), set(request.paths)
-    folders = [target.base for target in known if not target.glob and os.path.isdir(target.base)]
+    folders = [
+        target.base for target in known if not target.glob and not storage.is_file(target.base)
+    ]
     new = [
         target
         for target in request.paths
@@ -143,8 +147,8 @@ def _new_paths(request: Request, dataset: Dataset) -> list[Target]:
     if new and (matched := {path for target in known if target.glob for path in target.files()}):
         new = [target for target in new if target.glob or target.base not in matched]
     # A glob that the shell expands arrives as the old files, and the new ones beside them.
-    present = [target for target in known if os.path.exists(target.base)]
-    siblings = {os.path.dirname(target.base) for target in present if os.path.isfile(target.base)}
+    present = [target for target in known if storage.exists(target.base)]
+    siblings = {os.path.dirname(target.base) for target in present if storage.is_file(target.base)}
     grown = given.issuperset(present) and all(os.path.dirname(t.base) in siblings for t in new)
     if known and new and not request.add and not grown:
         raise ShardcatError(
@@ -170,7 +174,7 @@ def _pattern(
     if root is None:
         name = free_name(new_root, {*taken, *dataset.roots, annotation_root(dataset)})
         root = dataset.roots[name] = Root(name, dataset.name, target.folder, "")
-    return Pattern(root.name, os.path.relpath(target.base, root.path), target.glob)
+    return Pattern(root.name, urls.relative(target.base, root.path), target.glob)
 
 
 def annotation_root(dataset: Dataset) -> str:

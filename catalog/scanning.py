@@ -10,6 +10,7 @@ from loaders.fileset import reading
 from loaders.formats import images
 from loaders.formats.base import File, Layout, Options, RecordFormat
 from loaders.naming import row_name
+from loaders.remote.files import remembering
 from loaders.storage import Stamp
 
 
@@ -99,7 +100,8 @@ def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
     scan = ShardScan(task.shard)
     try:
         for part, todo in task.parts.items():
-            with reading(todo.place.path, "a shard" if not part else "a sidecar"):
+            # Every request is for the version first seen, so an object cannot change part-way.
+            with reading(todo.place.path, "a sidecar" if part else "a shard"), remembering():
                 _scan_part(rules, part, todo, scan)
         if _has_new_count(task, scan):
             return scan_shard(rules, task.afresh())

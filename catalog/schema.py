@@ -35,6 +35,7 @@ class Schema:
                 self._set_role(column, found.payload)
             column.kind = column.kind or found.kind
             column.big |= found.big
+            column.varies |= len({column.type, found.type} - {pa.null()}) > 1
             column.type = widened(column.type, found.type, column.big)
             column.bytes += found.bytes
 

@@ -1,11 +1,13 @@
 """Pair each shard with the sidecar of the same stem."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from catalog.discovery import Target
 from loaders import formats
+from loaders import paths as urls
 from loaders.errors import ShardcatError, listed
 
 
@@ -26,11 +28,15 @@ def pair(
             stem = stem.rpartition("__")[0]
         by_stem[stem] += [] if path in own else [path]
     pairs: dict[str, str | ShardcatError] = {}
+    # `*.npy` and `*_choice.npy` say all that follows the stem.
+    suffix = target.glob[1:] if re.fullmatch(r"\*[^*?\[/]+", target.glob) else None
+    present = set(files) - own
     for shard, stem in stems.items():
-        found = by_stem[stem]
+        exact = os.path.join(target.base, os.path.dirname(shard), f"{stem}{suffix}")
+        found = [exact] if suffix and exact in present else by_stem[stem]
         if uses[stem] > 1 or len(found) > 1:
             # Stems repeat across folders, so the folder has to agree as well.
-            mirror = os.path.normpath(os.path.join(target.folder, os.path.dirname(shard)))
+            mirror = urls.resolve(target.folder, os.path.dirname(shard))
             agreeing = [path for path in found if os.path.dirname(path) == mirror]
             found = agreeing or (found if uses[stem] == 1 else [])
         if len(found) == 1:

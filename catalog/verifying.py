@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from catalog import indexable
+from catalog.cluster import Cluster
 from catalog.parallel import choose_workers, map_shards
 from catalog.progress import progress_bar
 from loaders.cache import Cache
@@ -17,7 +17,7 @@ from loaders.fileset import FileSet
 from loaders.gather import plain_value
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
-from loaders.sniffing import are_images
+from loaders.sniffing import are_images, may_be_image
 from loaders.streaming import Shard, shards_of
 
 _BATCH_ROWS = 256
@@ -59,7 +59,7 @@ def manifest_tasks(manifest: Manifest, deep: bool) -> list[Task]:
     return [(shard, ids[a:b] & ROW_MASK) for shard, (a, b) in zip(shards, spans, strict=True)]
 
 
-def verify(tasks: list[Task], deep: bool, workers: int | None) -> VerifyReport:
+def verify(tasks: list[Task], deep: bool, workers: Cluster | int | None) -> VerifyReport:
     size = sum(shard.entries[""].stamp.size for shard, _ in tasks)
     count = choose_workers(workers, len(tasks), size if deep else size // 20)
     report = VerifyReport(len(tasks))
@@ -122,10 +122,11 @@ def _decode_images(shard: Shard, batch: pa.RecordBatch) -> list[str]:
     kinds = {column.name: column.kind for column in shard.dataset.columns}
     decoder, folder, problems = Decoder("tensor"), os.path.dirname(shard.path), []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if not indexable.may_be_image(column.type):
+        if not may_be_image(column.type):
             continue
         values = [plain_value(value) for value in column]
-        if kinds[name] != "image" if name in kinds else not are_images(values):
+        kind = kinds.get(name, "image?")
+        if kind != "image" and not (kind == "image?" and are_images(values)):
             continue
         for sample, value in zip(batch["sample_id"].to_pylist(), values, strict=True):
             try:

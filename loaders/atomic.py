@@ -2,24 +2,36 @@
 
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from loaders.errors import ShardcatError, reason
+from loaders.paths import is_url
+from loaders.remote import stores
 
 
 @contextmanager
 def publish(
-    target: Path, *, durable: bool = True, remedy: str = "Free some space or choose another place."
+    target: Path | str,
+    *,
+    durable: bool = True,
+    remedy: str = "Free some space or choose another place.",
 ) -> Iterator[Path]:
     """Yield a scratch path that replaces `target` when the block ends well.
 
     The scratch name is fixed, so what a killed writer left is reused by the next one. A lock on
     it makes writers of one target take turns. `durable` also survives a power cut, at a cost.
     """
-    scratch = target.with_name(f".{target.name}.partial")
     try:
+        if is_url(str(target)):
+            with tempfile.TemporaryDirectory(prefix="shardcat-") as folder:
+                yield (scratch := Path(folder, "upload"))
+                stores.call(str(target), lambda store, key: store.put(key, scratch))
+            return
+        target = Path(target)
+        scratch = target.with_name(f".{target.name}.partial")
         target.parent.mkdir(parents=True, exist_ok=True)
         with locked(scratch) as descriptor:
             try:

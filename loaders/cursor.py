@@ -1,6 +1,8 @@
 """A rank's place in the plan: the one counter that resuming needs."""
 
 import os
+import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
@@ -13,6 +15,8 @@ from loaders.order import state as states
 from loaders.order.plan import Options, Plan, Step
 from loaders.order.rules import Batching, Shuffle, whole_number
 from loaders.units import show_size
+
+_ACCELERATE_SHARDERS = ("BatchSamplerShard.", "IterableDatasetShard.", "DataLoaderDispatcher.")
 
 
 class Cursor:
@@ -41,7 +45,7 @@ class Cursor:
 
     def refresh(self) -> Plan:
         """The plan. Ranks are looked up anew, since frameworks often start them late."""
-        self.rank, self.ranks = _ranks(*self._given)
+        self.rank, self.ranks = _ranks(*self._given, provisional=True)
         options = Options(self._batch_size * self.ranks, *self._rules)
         if self._plan is None or self._plan.options != options:
             if self._plan is not None and self.step:
@@ -59,6 +63,9 @@ class Cursor:
     def steps(self, endless: bool) -> Iterator[Step]:
         """The steps from here on. Only `delivered` moves the cursor."""
         plan = self.refresh()
+        if self.ranks > 1:
+            _ranks(*self._given, provisional=False)
+            _refuse_second_sharding()
         if self.step >= plan.steps and not self._pinned:
             self.finish()
         self._pinned = False
@@ -97,12 +104,15 @@ class Cursor:
         self.epoch, self.step, self._restored, self._pinned = epoch, step, True, False
 
 
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _ranks(rank: int | None, world_size: int | None, provisional: bool) -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         found = torch.distributed.get_rank(), torch.distributed.get_world_size()
     else:
         found = int(os.environ.get("RANK") or -1), int(os.environ.get("WORLD_SIZE") or 1)
     size = whole_number("world_size", found[1] if world_size is None else world_size)
+    if provisional and rank is None and found[0] < 0 and "LOCAL_RANK" in os.environ:
+        # Lightning's launcher sets no RANK. Its process group starts before any batch is drawn.
+        rank = 0
     if rank is None and size > 1 and found[0] < 0:
         raise UsageError(
             f"The world size is {size}, but no rank is known. "
@@ -113,6 +123,17 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if whole_number("rank", rank, 0) >= size:
         raise UsageError(f"rank is {rank}, but world_size is {size}. Ranks count from 0.")
     return int(rank), size
+
+
+def _refuse_second_sharding() -> None:
+    """Accelerate's wrappers leave no mark on what they wrap, but they are among its callers."""
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
+    if any(name.startswith(_ACCELERATE_SHARDERS) for name in callers):
+        raise UsageError(
+            "Accelerate is sharding batches that are sharded already, which would skip rows. "
+            "Iterate a loaders.Loader with no DataLoader around it, or give it to "
+            "loaders.trainer.Trainer as train_dataset."
+        )
 
 
 def _refuse_thrashing(dataset: ManifestDataset) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from loaders import tensors
+from loaders import paths, tensors
 from loaders.errors import ShardcatError, UsageError
 from loaders.images import Decoder, Mode
 from loaders.manifest.file import Manifest
@@ -48,12 +48,12 @@ class ManifestDataset(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise UsageError(f"transform is {transform!r}. Give a function of one row.")
         self.transform = transform
-        self._path = os.path.abspath(path)
+        self._path = paths.absolute(path)
         self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
         self._decoder = _decoder(images, image_size)
         self._picks = dict(refs or {})
         self.set_epoch(0)
-        self._roots = {name: os.path.abspath(folder) for name, folder in (roots or {}).items()}
+        self._roots = {name: paths.absolute(folder) for name, folder in (roots or {}).items()}
         manifest = Manifest(self._path, self._roots)
         self._length, self._fingerprint = len(manifest), manifest.header.fingerprint
         self._opened: tuple[int, Rows] | None = os.getpid(), self._rows_of(manifest)
@@ -107,6 +107,12 @@ class ManifestDataset(Dataset[Any]):
     def _narrowed(self, columns: list[str]) -> "ManifestDataset":
         other = copy.copy(self)
         other._columns, other._picks = columns, {}
+        other._opened = os.getpid(), other._rows_of(self._rows.manifest)
+        return other
+
+    def _decoding_with(self, decoder: Decoder) -> "ManifestDataset":
+        other = copy.copy(self)
+        other._decoder = decoder
         other._opened = os.getpid(), other._rows_of(self._rows.manifest)
         return other
 

@@ -9,14 +9,17 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from loaders import formats, storage
+from loaders import formats, paths, storage
 from loaders.cache import Cache
-from loaders.columns import Ints
+from loaders.columns import Array, Ints
 from loaders.errors import ShardcatError, reason
 from loaders.formats.base import Fields, File, Layout, Options, RecordFormat
 from loaders.manifest.file import shard_positions
 from loaders.manifest.header import DatasetInfo
+from loaders.remote import files as objects
+from loaders.remote.stores import Version
 from loaders.storage import Stamp
 
 _REBUILD = "Run `catalog build` again and remake the manifest, or restore the file."
@@ -54,7 +57,7 @@ class Entry:
             return self._check_folder(trust_time)
 
         def same_hash() -> bool:
-            return storage.stamp(path).hash == then.hash
+            return storage.stamp(path, not then.hash.startswith(storage.TAGGED)).hash == then.hash
 
         if now.size != then.size:
             raise self._changed(f"it had {then.size:,} bytes and has {now.size:,}")
@@ -80,6 +83,12 @@ class Entry:
                 for record in batch[0].to_pylist():
                     module.parse(record, None, self.file)
         return self.stamp
+
+    def remote_version(self, cache: Cache) -> Version:
+        """The version of an object, checked to be the one indexed."""
+        with objects.remembering():
+            self.check(cache)
+            return objects.head(self.file.path)
 
     def where(self, row: int) -> str:
         """A row, as messages name it."""
@@ -146,6 +155,13 @@ class UnreadableError(ShardcatError):
     """The system failed to read a file, which may pass."""
 
 
+def _among(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
+    if not names:
+        return np.zeros(len(column), bool)
+    found: Array = pc.is_in(column, pa.array(names, column.type)).to_numpy()
+    return found
+
+
 class FileSet:
     """The `files` of an inventory by index. Their pieces are numbered across all of them."""
 
@@ -164,6 +180,20 @@ class FileSet:
         self._shard_count = shards.num_rows
         self.rows: Ints = shards["rows"].to_numpy()[self.shard_of].astype(np.int64)
         self._entries: dict[int, Entry] = {}
+        uses = (
+            shards[name].to_numpy()
+            for name in ("selected", "referenced")
+            if name in shards.schema.names
+        )
+        self.uses: Ints = sum(uses, np.zeros(shards.num_rows, np.int64))[self.shard_of]
+        """How many rows a manifest takes from each file."""
+        self.remote = _among(files["root"], [n for n, path in roots.items() if paths.is_url(path)])
+        # Of a remote file, only records can be fetched on their own. All else is copied.
+        copied = self.remote & ~_among(files["format"], formats.BY_OFFSET)
+        self.cached: Array = files["cached"].to_numpy() | copied
+        self.cache_bytes: Ints = np.maximum(
+            files["cache_bytes"].to_numpy(), copied * files["size"].to_numpy()
+        )
         pieces = self.table["pieces"].combine_chunks()
         self.piece_counts: Ints = np.diff(pieces.offsets.to_numpy()).astype(np.int64)
         self.first_piece: Ints = np.cumsum(self.piece_counts) - self.piece_counts
@@ -191,13 +221,13 @@ class FileSet:
             layout = Layout(
                 row["cached"], row["cache_bytes"], row["pieces"], json.loads(row["extra"])
             )
-            path = os.path.normpath(os.path.join(self._roots[row["root"]], row["path"]))
+            path = paths.resolve(self._roots[row["root"]], row["path"])
             stamp = Stamp(row["size"], row["mtime_ns"], row["hash"])
             file = File(path, options, layout)
             # Files are listed shard by shard, so a shard's first sidecar comes right after it.
             counted_by = "" if stamp.hash else self.entry(index + 1).file.path
             rows = int(self.rows[index])
             self._entries[index] = Entry(
-                file, row["format"], row["root"], stamp, rows, layout.cached, counted_by
+                file, row["format"], row["root"], stamp, rows, bool(self.cached[index]), counted_by
             )
         return self._entries[index]

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,7 @@ from loaders.dataset import ManifestDataset
 from loaders.errors import ShardcatError, UsageError
 from loaders.feeding.badrows import BadRows
 from loaders.feeding.device import Delivery, checked_device, moved
+from loaders.feeding.gpujpeg import JpegStage, LeaveJpegs
 from loaders.feeding.maker import Maker
 from loaders.feeding.workers import InCaller, Processes, Threads, Workers, results_of
 from loaders.order.plan import Step
@@ -20,6 +22,7 @@ from loaders.order.rules import Batching, Shuffle, whole_number
 from loaders.sources import cores
 
 _MOST_DECODERS = 8
+_REMOTE_STEPS = 6  # Batches whose bytes are fetched ahead of the training loop.
 
 
 class Loader:
@@ -30,7 +33,7 @@ class Loader:
     where the last one stopped, and a finished one moves to the next epoch.
 
     With `on_error="replace"`, a row that cannot be decoded gives way to another and is logged to
-    `error_log`, until such rows pass `max_error_rate`.
+    `error_log`, until such rows pass `max_error_rate`. `decode="gpu"` decodes JPEGs on the device.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Loader:
         on_error: Literal["raise", "replace"] = "raise",
         error_log: str | os.PathLike[str] | None = None,
         max_error_rate: float = 0.01,
+        decode: Literal["cpu", "gpu"] = "cpu",
     ) -> None:
         if on_error not in ("raise", "replace"):
             raise UsageError(f"on_error is {on_error!r}. Choose 'raise' or 'replace'.")
@@ -62,10 +66,12 @@ class Loader:
         self._num_workers = whole_number("num_workers", num_workers, 0)
         self._collate_fn, self._replace = collate_fn, on_error == "replace"
         self._device = None if device is None else checked_device(device)
+        self._jpegs = None if decode == "cpu" else self._jpeg_stage(decode)
         self._bad = BadRows(dataset._path, error_log, max_error_rate)
         self._counts = dict.fromkeys(("rows", "batches", "cache_hits", "cache_misses"), 0)
         self._seconds = self._waited = 0.0
         self._pass: object = None
+        self._resumed = False
         self._workers: tuple[object, Workers] | None = None
         self._current_workers()
 
@@ -96,6 +102,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, under any ranks and workers with the same global batch size."""
         self._cursor.restore(state)
+        self._resumed = True
         self._pass = None
 
     def stats(self) -> dict[str, float]:
@@ -116,14 +123,42 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_workers": None, "_pass": None}
 
+    @property
+    def batch_sampler(self) -> object:
+        """Only for Lightning, which announces each pass through `batch_sampler.sampler`."""
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._follow_lightning))
+
+    def _follow_lightning(self, epoch: int) -> None:
+        # From the end of an epoch, Lightning resumes with this number and no state. When it does
+        # load a state, the number may be one too high: it counts an epoch cut short by max_steps.
+        if not self._resumed:
+            self.set_epoch(epoch)
+
+    def _jpeg_stage(self, decode: str) -> JpegStage:
+        dataset = self.dataset
+        if decode != "gpu":
+            raise UsageError(f"decode is {decode!r}. Choose 'cpu' or 'gpu'.")
+        sees_rows = dataset.transform or self._collate_fn or dataset._rows.follows_references
+        if sees_rows or dataset._decoder.mode != "tensor":
+            raise UsageError(
+                "decode='gpu' decodes whole batches, so it needs images='tensor', and no "
+                "transform, collate_fn or references. Augment the batch in the training loop."
+            )
+        if self._device is None or self._device.type != "cuda":
+            raise UsageError("decode='gpu' needs a GPU. Pass device='cuda'.")
+        return JpegStage(dataset._decoder.size)
+
     def _current_workers(self) -> Workers:
         """The workers, made anew only if the ranks or the transform have changed."""
         cursor = self._cursor
         plan = cursor.refresh()
         key = plan, cursor.rank, self.dataset.transform, os.getpid()
         if self._workers is None or self._workers[0] != key:
+            dataset = self.dataset
+            if self._jpegs:
+                dataset = dataset._decoding_with(LeaveJpegs("tensor", dataset._decoder.size))
             maker = Maker(
-                self.dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
+                dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
             )
             self._workers = key, _workers_for(maker, self._num_workers)
         return self._workers[1]
@@ -133,7 +168,9 @@ class Loader:
         self._pass = this_pass = object()
         asked = handed = time.perf_counter()
         with closing(self._made(cursor.steps(endless))) as made:
-            for step, result in made if self._device is None else moved(made, self._device):
+            for step, result in (
+                made if self._device is None else moved(made, self._device, self._jpegs)
+            ):
                 if result.error is not None:
                     raise result.error
                 rows = step.documents.sequences if step.documents else len(step.positions)
@@ -165,6 +202,8 @@ class Loader:
 def _workers_for(maker: Maker, count: int) -> Workers:
     if maker.runs_python:
         return Processes(maker, count) if count else InCaller(maker)
+    if maker.is_remote:
+        return Threads(maker, max(count, _REMOTE_STEPS))
     if not maker.decodes_images:
         # Building Python values holds the GIL, so a second thread would only contend for it.
         return Threads(maker, 1) if count else InCaller(maker)

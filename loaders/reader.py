@@ -17,6 +17,7 @@ from loaders.images import Decoder
 from loaders.manifest.file import Locations
 from loaders.manifest.header import ColumnInfo, DatasetInfo
 from loaders.naming import row_name
+from loaders.remote.spans import RemoteSpans
 from loaders.sniffing import are_images
 from loaders.sources import Context, SpanSource, TableSource
 
@@ -26,7 +27,7 @@ class _Route:
     """How to read the wanted columns from the files of one dataset, part, format and access."""
 
     columns: list[ColumnInfo]
-    source: TableSource | SpanSource
+    source: TableSource | SpanSource | RemoteSpans
     parser: RecordFormat | None
     unscanned: bool
     taken: set[str]
@@ -57,7 +58,11 @@ class Reader:
         wanted = [_wanted(dataset, names) for dataset in datasets]
         table = context.files.table
         kinds = table["format"].combine_chunks().dictionary_encode()
-        access = kinds.indices.to_numpy().astype(np.int64) * 2 + table["cached"].to_numpy()
+        access = (
+            kinds.indices.to_numpy().astype(np.int64) * 4
+            + context.files.remote * 2
+            + context.files.cached
+        )
         for part in dict.fromkeys(part for by_part in wanted for part in by_part):
             files = context.files.of_part(part)
             routes = np.full(len(files), -1)
@@ -66,11 +71,13 @@ class Reader:
             )
             for key, shards in groups(keys):
                 if key >= 0 and (columns := wanted[key >> 16].get(part)) is not None:
-                    name = kinds.dictionary[(key & 0xFFFF) // 2].as_py()
+                    name = kinds.dictionary[(key & 0xFFFF) // 4].as_py()
                     dataset = datasets[key >> 16]
                     everything = names is None and dataset.unscanned and not part
                     routes[shards] = len(self._routes)
-                    self._add_route(dataset, part, columns, name, bool(key & 1), everything)
+                    self._add_route(
+                        dataset, part, columns, name, bool(key & 1), bool(key & 2), everything
+                    )
             self._routes_by_shard.append(routes)
             used = np.unique(routes[dataset_codes >= 0])
             self._parts.append((files, int(used[0]) if len(used) == 1 else routes))
@@ -82,14 +89,15 @@ class Reader:
         columns: list[ColumnInfo],
         format_name: str,
         cached: bool,
+        remote: bool,
         everything: bool,
     ) -> None:
         module = formats.get(format_name)
         parser = module if isinstance(module, RecordFormat) else None
         fields = None if everything else [column.field for column in columns]
-        source: TableSource | SpanSource
+        source: TableSource | SpanSource | RemoteSpans
         if parser and not cached:
-            source = SpanSource(self._context)
+            source = (RemoteSpans if remote else SpanSource)(self._context)
         else:
             every = not dataset.unscanned and len(columns) == sum(
                 c.part == part for c in dataset.columns
@@ -103,7 +111,7 @@ class Reader:
 
     def cached_files(self) -> Iterator[tuple[Ints, float]]:
         """For each route through the cache: each shard's file or -1, and the share of it read."""
-        cached = self._context.files.table["cached"].to_numpy()
+        cached = self._context.files.cached
         for (files, _), routes in zip(self._parts, self._routes_by_shard, strict=True):
             for code in np.unique(routes[(routes >= 0) & cached[files]]).tolist():
                 route = self._routes[code]
@@ -156,8 +164,9 @@ class Reader:
         result = {}
         for column in columns:
             values: Any = stored[column.field] if column.field in stored else [None] * len(at)
+            unseen = route.unscanned or column.kind == "image?"
             if column.kind == "image" or (
-                route.unscanned and isinstance(values, list) and are_images(values)
+                unseen and isinstance(values, list) and are_images(values)
             ):
                 values = self._decoder.decode(values, partial(self._folder, files))
             elif route.parser and route.unscanned:
@@ -169,7 +178,7 @@ class Reader:
 
     def _fetch(self, route: _Route, files: Ints, at: Locations) -> Columns:
         records: Any
-        if isinstance(route.source, SpanSource):
+        if not isinstance(route.source, TableSource):
             records = route.source.read(files, at)
         else:
             stored = route.source.read(files, at.rows)

@@ -93,8 +93,10 @@ class Follower:
         for part in self._parts:
             if datasets and part not in known and not open_ended:
                 raise unknown("column", part, f"What {name!r} points at", known)
-        self._tensor_names = {c.name for c in columns if c.kind in ("tensor", "image")}
-        self.has_one_form = len(datasets) < 2 and not open_ended
+        self._tensor_names = {c.name for c in columns if c.kind in ("tensor", "image", "image?")}
+        self.has_one_form = (
+            len(datasets) < 2 and not open_ended and not any(c.varies for c in columns)
+        )
 
     def rows(self, positions: Ints, key: int) -> list[Any]:
         """For each position a row, None or a list of rows. `key` seeds a random pick."""

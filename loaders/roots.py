@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from loaders import paths, storage
 from loaders.errors import unknown
 
 
@@ -17,7 +18,7 @@ class Root:
 
     def seen_from(self, folder: str, path: str) -> "Root":
         """This root, now at `path`, as a file in `folder` records it."""
-        return Root(self.name, self.dataset, path, os.path.relpath(path, folder))
+        return Root(self.name, self.dataset, path, paths.relative(path, folder))
 
 
 def locate(
@@ -32,18 +33,17 @@ def locate(
     then beside `folder` as before, and is otherwise where it was.
     """
     recorded = {root.name: root.path for root in roots}
-    places = {name: os.path.abspath(path) for name, path in (moved or {}).items()}
+    places = {name: paths.absolute(path) for name, path in (moved or {}).items()}
     for name in places.keys() - recorded.keys():
         raise unknown("root", name, "The manifest", recorded)
     found = {}
     for root in roots:
-        guesses = [os.path.join(folder, root.relative)]
+        guesses = [paths.resolve(folder, root.relative)]
         if root.dataset in places:
-            step = os.path.relpath(root.path, recorded[root.dataset])
-            guesses.insert(0, os.path.join(places[root.dataset], step))
-        guesses = [os.path.normpath(guess) for guess in guesses]
+            step = paths.relative(root.path, recorded[root.dataset])
+            guesses.insert(0, paths.resolve(places[root.dataset], step))
         found[root.name] = root.path
         if guesses != [root.path] and (file := witness(root.name)) is not None:
-            present = (guess for guess in guesses if os.path.exists(os.path.join(guess, file)))
+            present = (guess for guess in guesses if storage.exists(os.path.join(guess, file)))
             found[root.name] = next(present, root.path)
     return found | places

@@ -60,11 +60,13 @@ class Rows:
             if any(_has_payload(dataset, name) for dataset in datasets)
         }
         self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
-        self.tensor_names = {c.name for c in columns if c.kind in ("tensor", "image")}
+        self.tensor_names = {c.name for c in columns if c.kind in ("tensor", "image", "image?")}
         read = (
             c for d in all_datasets for c in d.columns if ref_parts or c.name in self.read_names
         )
-        self.decodes_images = decoder.mode != "bytes" and any(c.kind == "image" for c in read)
+        self.decodes_images = decoder.mode != "bytes" and any(
+            c.kind.startswith("image") for c in read
+        )
         self._everything = names is None and self._open_ended
         self._reader = self._make_reader(None if self._everything else self.read_names, decoder)
 
@@ -80,6 +82,7 @@ class Rows:
         self.has_one_form = (
             not self._open_ended
             and len(types) == len(dict(types))
+            and not any(c.varies for c in columns if c.name in self.read_names)
             and all(follower.has_one_form for follower in self._followers)
         )
         """Whether a row's columns and dtypes are the same whichever datasets it is read beside."""
@@ -114,7 +117,7 @@ class Rows:
             for files, share in reader.cached_files():
                 used = files[files >= 0]
                 touched = np.minimum(1, uses.to_numpy()[files >= 0] / fileset.piece_counts[used])
-                total += share * float(fileset.table["cache_bytes"].to_numpy()[used] @ touched)
+                total += share * float(fileset.cache_bytes[used] @ touched)
         return int(total)
 
     def one_position_per_piece(self) -> Ints:

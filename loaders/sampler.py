@@ -1,6 +1,5 @@
 """The Loader's order, for a stock DataLoader."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,6 +30,12 @@ class BatchSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
+        if isinstance(dataset, Sampler):
+            # Lightning makes a batch sampler again, with a DistributedSampler as first argument.
+            raise UsageError(
+                f"dataset is a {type(dataset).__name__}, but a BatchSampler is sharded already. "
+                "Under Lightning, use loaders.Loader, or pass use_distributed_sampler=False."
+            )
         if isinstance(batching, Pack):
             raise UsageError("Pack cuts rows apart, which a sampler cannot do. Use loaders.Loader.")
         self._cursor = Cursor(
@@ -44,12 +49,6 @@ class BatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         cursor = self._cursor
         plan, may_pad = cursor.refresh(), cursor.may_pad
-        wrapper = sys._getframe(1).f_locals.get("self")
-        if type(wrapper).__name__ == "BatchSamplerShard" and cursor.ranks > 1:
-            raise UsageError(
-                "Accelerate is sharding a BatchSampler that is sharded already, which would skip "
-                "rows. Keep this DataLoader out of accelerator.prepare, or use loaders.Loader."
-            )
         # A DataLoader has drawn ahead of any `break`, so going on from there would skip rows.
         cursor.rewind()
         for step in cursor.steps(endless=False):

@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import pyarrow as pa
+
+from loaders.columns import is_bytes, is_list
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
@@ -31,3 +35,11 @@ def are_images(values: Iterable[Any]) -> bool | None:
     """Whether a column holds images, allowing for some broken ones. None if all are empty."""
     votes = [is_image(value) for value in values if value not in (None, [])]
     return 4 * sum(votes) >= len(votes) if votes else None
+
+
+def may_be_image(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return may_be_image(kind.storage_type)
+    if is_list(kind) or pa.types.is_dictionary(kind):
+        return may_be_image(kind.value_type)
+    return is_bytes(kind) or (pa.types.is_struct(kind) and set(kind.names) == {"bytes", "path"})

@@ -37,6 +37,8 @@ class Context:
     files: FileSet
     cache: Cache = field(default_factory=Cache)
     sources: int = 0
+    locality: tuple[int, int] = (1, 1)
+    """How the order reads: the rows in a run of neighbours, and those that it mixes at a time."""
     cache_hits: int = 0
     cache_misses: int = 0
 

@@ -1,13 +1,20 @@
 """The seam that every byte of a shard comes through, and the stamps that detect change."""
 
+import io
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import pyarrow as pa
 import xxhash
 
+from loaders.paths import is_url
+from loaders.remote import files as objects
+
 WHOLE_HASH_BYTES = 8 << 20
+TAGGED = "etag:"
+"""Starts the hash of an object, which is its store's tag."""
+
 _SAMPLES = 64
 _SAMPLE_BYTES = 16 << 10
 
@@ -26,12 +33,22 @@ class Stamp:
 
 def stat(path: str) -> Stamp:
     """Size and time, without opening the file."""
+    if is_url(path):
+        # Times in stores are too coarse to go by, so a number from the tag stands in.
+        version = objects.head(path)
+        return Stamp(version.size, xxhash.xxh3_64_intdigest(version.tag.encode()) >> 1)
     status = os.stat(path)
     return Stamp(status.st_size, status.st_mtime_ns)
 
 
-def stamp(path: str) -> Stamp:
-    """Size, time and a hash: of all of a small file, and of evenly spread blocks of a large one."""
+def stamp(path: str, by_content: bool = False) -> Stamp:
+    """Size, time and a hash: of all of a small file, and of evenly spread blocks of a large one.
+
+    An object's tag serves as its hash, unless `by_content`.
+    """
+    if is_url(path) and not by_content:
+        with objects.remembering():
+            return replace(stat(path), hash=TAGGED + objects.head(path).tag)
     now = stat(path)
     digest = xxhash.xxh3_128(str(now.size).encode())
     with open_file(path) as file:
@@ -50,17 +67,47 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
+def is_file(path: str) -> bool:
+    if not is_url(path):
+        return os.path.isfile(path)
+    try:
+        return bool(objects.head(path))
+    except FileNotFoundError:
+        return False
+
+
+def exists(path: str) -> bool:
+    """Whether it is a file or a folder."""
+    return bool(is_file(path) or objects.below(path)) if is_url(path) else os.path.exists(path)
+
+
 def open_file(path: str) -> BinaryIO:
-    return open(path, "rb")
+    return (
+        io.BufferedReader(objects.RangeFile(path, _SAMPLE_BYTES))
+        if is_url(path)
+        else open(path, "rb")
+    )
+
+
+def open_local(path: str) -> BinaryIO:
+    """A file that has a descriptor: the file itself, or a copy of an object."""
+    from loaders.cache import Cache
+
+    return objects.download(path, Cache().place("scratch")) if is_url(path) else open(path, "rb")
 
 
 def map_file(path: str) -> pa.Buffer:
     """The file as read-only memory. Unlike Python's mmap, this keeps no descriptor open."""
+    if is_url(path):
+        with open_local(path) as copy:
+            return map_file(f"/dev/fd/{copy.fileno()}")
     with pa.memory_map(path) as file:
         return file.read_buffer()
 
 
 def read_range(path: str, offset: int, length: int) -> bytes:
+    if is_url(path):
+        return objects.get(path, objects.head(path), offset, offset + length)
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.pread(descriptor, length, offset)

@@ -8,14 +8,20 @@ import torch
 
 from loaders.columns import BFLOAT16, Array, Column, Columns, as_list, common_dtype
 
-_WIDENED = (np.dtype(np.uint16), np.dtype(np.uint32))
 
+def to_tensor(array: Array, own: bool = False) -> torch.Tensor:
+    """A tensor over the same memory, unless its dtype must widen for torch to index with it.
 
-def to_tensor(array: Array) -> torch.Tensor:
-    """A tensor over the same memory, unless its dtype must widen for torch to index with it."""
-    if array.dtype == BFLOAT16:
+    With `own`, a view of another array is copied too.
+    """
+    kind = array.dtype.char
+    if kind in "HI":  # uint16 and uint32
+        return torch.from_numpy(array.astype(np.int64))
+    if own and array.base is not None:
+        array = array.copy("K")
+    if kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array.astype(np.int64) if array.dtype in _WIDENED else array)
+    return torch.from_numpy(array)
 
 
 def to_array(value: Any) -> Any:
@@ -28,15 +34,6 @@ def to_array(value: Any) -> Any:
         value.view(torch.int16).numpy().view(BFLOAT16)
         if value.dtype == torch.bfloat16
         else value.numpy()
-    )
-
-
-def own_slice(column: Column, start: int, end: int) -> Column:
-    """Some rows, in memory of their own. Widening makes that copy where it is due anyway."""
-    if isinstance(column, list):
-        return column[start:end]
-    return column[start:end].astype(
-        np.int64 if column.dtype in _WIDENED and column.ndim > 1 else column.dtype
     )
 
 
@@ -77,14 +74,17 @@ def transformed(rows: list[Any], transform: Callable[[Any], Any] | None) -> list
         raise RuntimeError("The transform raised StopIteration.") from error
 
 
-def to_batch(columns: Columns, tensor_names: Container[str]) -> dict[str, Any]:
-    """Numbers and same-shaped tensors stacked, the rest as lists."""
-    return {name: _stacked(column, name in tensor_names) for name, column in columns.items()}
+def to_batch(columns: Columns, tensor_names: Container[str], own: bool = False) -> dict[str, Any]:
+    """Numbers and same-shaped tensors stacked, the rest as lists. `own` copies what is a view."""
+    return {
+        name: to_tensor(column, own)
+        if type(column) is np.ndarray
+        else _stacked(column, name in tensor_names)
+        for name, column in columns.items()
+    }
 
 
-def _stacked(column: Column, is_tensor: bool) -> Any:
-    if isinstance(column, np.ndarray):
-        return to_tensor(column)
+def _stacked(column: Any, is_tensor: bool) -> Any:
     if column and type(column[0]) is np.ndarray and set(map(type, column)) == {np.ndarray}:
         dtype = common_dtype([array[None] for array in column])
         if dtype is not None:

@@ -7,7 +7,8 @@ import importlib, pkgutil, sys
 import loaders
 
 for module in pkgutil.walk_packages(loaders.__path__, "loaders."):
-    importlib.import_module(module.name)
+    if module.name != "loaders.trainer":  # It needs transformers, which is optional.
+        importlib.import_module(module.name)
 [batch] = loaders.Loader(loaders.ManifestDataset("m"), 2)
 assert batch["n"].tolist() == [1, 2]
 print(*sys.modules)

@@ -8,6 +8,7 @@ from pathlib import Path
 from catalog import commit, records, store
 from catalog.annotate.recipes import Recipe
 from catalog.annotate.worker import Job, annotate_shard, forget_function
+from catalog.cluster import Cluster
 from catalog.parallel import choose_workers, map_shards
 from catalog.progress import log, progress_bar, warn_all
 from catalog.records import Dataset
@@ -35,7 +36,7 @@ class AnnotateReport:
 
 
 def annotate(
-    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: int | None
+    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: Cluster | int | None
 ) -> AnnotateReport:
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
@@ -47,7 +48,7 @@ def annotate(
 
 
 def _annotate(
-    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: int | None
+    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: Cluster | int | None
 ) -> AnnotateReport:
     with store.reading(db) as connection:
         dataset = records.load_dataset(connection, db, name)

@@ -34,6 +34,12 @@ class _Warnings(logging.Handler):
         print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("This command does without pandas.", name=name)
+
+
 @click.group("catalog", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="shardcat")
 def commands() -> None:
@@ -57,4 +63,7 @@ for _command in (
 
 def main() -> None:
     sys.argv[0] = "catalog"  # Manifests record the command, whichever launcher ran it.
+    if not {"annotate", "demo"} & set(sys.argv[1:2]):
+        # pyarrow and DuckDB import pandas wherever they find it, for 0.4 s and no gain here.
+        sys.meta_path.insert(0, _NoPandas())
     commands(prog_name="catalog")

@@ -43,6 +43,7 @@ from loaders.units import plural
 )
 @click.option("--skip-bad", is_flag=True, help="List bad shards in `bad_shards`, and go on.")
 @options.workers
+@options.ray
 @options.db
 def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
     """Index files, folders or globs as a dataset.
@@ -78,6 +79,8 @@ def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
 @click.option("--batch-size", metavar="N", default=256, show_default=True, help="Rows per call.")
 @click.option("--redo", is_flag=True, help="Compute all shards again, as after changing the code.")
 @options.workers
+@options.ray
+@click.option("--gpus", default=0.0, metavar="N", help="With --ray: GPUs for each task.")
 @options.db
 def annotate(catalog: Catalog, dataset: str, **settings: Any) -> None:
     """Add computed columns to a dataset. A rerun does only what is missing.

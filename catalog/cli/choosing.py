@@ -175,7 +175,16 @@ def mix(catalog: Catalog, manifests: tuple[str, ...], output: str | None, **sett
 @click.option(
     "--shard-rows", metavar="N", help="Rows in each fresh shard.  [default: about 256 MB]"
 )
+@click.option(
+    "--part",
+    "parts",
+    metavar="NAME",
+    multiple=True,
+    callback=lambda context, option, names: names or None,
+    help="Mirror only this sidecar or annotation, or this dataset's shards.",
+)
 @options.workers
+@options.ray
 @options.db
 def export(catalog: Catalog, manifest: str, folder: str, **settings: Any) -> None:
     """Write a manifest's rows out for other tools. A rerun finishes what is missing.

@@ -22,6 +22,7 @@ workers = click.option(
     metavar="N",
     help="Processes to use; 1 runs in this one.  [default: one per core, or 1 for a small job]",
 )
+ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `local` starts one.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

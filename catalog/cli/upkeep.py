@@ -1,6 +1,7 @@
 """The commands that look after files."""
 
 import json
+from typing import Any
 
 import click
 
@@ -15,15 +16,16 @@ from loaders.units import plural, show_size
 @click.argument("manifest", required=False)
 @click.option("--deep", is_flag=True, help="Also read every row, and decode every image.")
 @options.workers
+@options.ray
 @options.db
-def verify(catalog: Catalog, manifest: str | None, deep: bool, workers: int | None) -> None:
+def verify(catalog: Catalog, manifest: str | None, deep: bool, **where: Any) -> None:
     """Check that the files of the catalog, or of a manifest, are the ones indexed.
 
     \b
     Example:
       catalog verify train.manifest --deep
     """
-    report = catalog.verify(manifest, deep=deep, workers=workers)
+    report = catalog.verify(manifest, deep=deep, **where)
     for problem in report.problems:
         say(problem)
     checked = plural(report.shards, "shard") + (

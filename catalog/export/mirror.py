@@ -4,16 +4,16 @@ import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from catalog.export import subsets
-from loaders import formats, storage
+from loaders import formats, paths, storage
 from loaders.columns import Ints
-from loaders.errors import ShardcatError
+from loaders.errors import ShardcatError, unknown
 from loaders.fileset import Entry, FileSet
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
@@ -74,13 +74,23 @@ def _inside(name: str) -> str:
     )
 
 
-def mirror_files(manifest: Manifest) -> Files:
-    """The chosen rows of each file, under the name of its root's folder."""
+def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Files:
+    """The chosen rows of each file, under the name of its root's folder.
+
+    `parts` narrows them to some sidecars and annotations, and the shards of some datasets.
+    """
     folders = _folder_names(manifest)
+    known = {*manifest.files["part"].to_pylist(), *(d.name for d in manifest.header.datasets)} - {
+        ""
+    }
+    for part in set(parts or ()) - known:
+        raise unknown("dataset, sidecar or annotation", part, manifest.path, sorted(known))
     files: Files = {}
     for shard, rows in _chosen(manifest):
         for part, entry in shard.entries.items():
-            relative = os.path.relpath(entry.file.path, manifest.roots[entry.root])
+            if parts is not None and (part or shard.dataset.name) not in parts:
+                continue
+            relative = paths.relative(entry.file.path, manifest.roots[entry.root])
             name = f"{folders[entry.root]}/{relative}"
             if entry.root.endswith(".annotations"):
                 name = f"{folders[shard.entries[''].root]}.{part}/{_long_stem(shard)}.arrow"
@@ -108,13 +118,13 @@ def _copies(name: str, entry: Entry, rows: Ints) -> Files:
         return _image_files(name, entry, rows)
     files: Files = {name: partial(subsets.write_subset, entry, rows)}
     folder, stem = os.path.dirname(entry.file.path), os.path.splitext(entry.file.path)[0]
-    if entry.format == "tsv" and os.path.exists(f"{stem}.lineidx"):
+    if entry.format == "tsv" and storage.exists(f"{stem}.lineidx"):
         files[f"{os.path.splitext(name)[0]}.lineidx"] = partial(
             subsets.write_line_index, entry, rows
         )
-    if entry.format == "arrow" and os.path.exists(f"{folder}/dataset_info.json"):
+    if entry.format == "arrow" and storage.exists(f"{folder}/dataset_info.json"):
         for note in _NOTES:
-            if os.path.exists(f"{folder}/{note}"):
+            if storage.exists(f"{folder}/{note}"):
                 files[f"{posixpath.dirname(name)}/{note}"] = partial(_copy, f"{folder}/{note}")
     return files
 

@@ -2,44 +2,62 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from catalog.cluster import Cluster
 from catalog.export import KINDS, fresh, mirror
 from catalog.parallel import choose_workers, map_shards
 from catalog.progress import progress_bar
-from loaders import storage
+from loaders import paths, storage
 from loaders.atomic import publish
 from loaders.errors import ShardcatError, UsageError
+from loaders.fileset import reading
 from loaders.manifest.file import Manifest
+from loaders.remote import files as objects
 
 _CLAIM = ".shardcat-export.json"
 
 
 @dataclass(frozen=True)
 class ExportReport:
-    folder: Path
+    folder: str
     written: int
     already: int
 
 
 def export(
-    manifest: Manifest, folder: Path, kind: str, shard_rows: int | None, workers: int | None
+    manifest: Manifest,
+    folder: str,
+    kind: str,
+    shard_rows: int | None,
+    parts: Sequence[str] | None,
+    workers: Cluster | int | None,
 ) -> ExportReport:
+    if parts is not None and kind != "mirror":
+        raise UsageError("--part chooses among a mirror's files. Pass --as mirror.")
     if kind not in KINDS:
         raise UsageError(f"--as is {kind!r}. Choose from {', '.join(KINDS)}.")
     if shard_rows is not None and (kind in ("indices", "mirror") or not shard_rows):
         raise UsageError("--shard-rows takes a positive count, for parquet, arrow or webdataset.")
     files: dict[str, Callable[[Path], object]]
     if kind in ("indices", "mirror"):
-        files = mirror.index_files(manifest) if kind == "indices" else mirror.mirror_files(manifest)
+        files = (
+            mirror.index_files(manifest)
+            if kind == "indices"
+            else mirror.mirror_files(manifest, parts)
+        )
     else:
         shard_rows = shard_rows or fresh.rows_per_shard(manifest)
         files = fresh.fresh_files(manifest, kind, shard_rows)
-    _claim(manifest, folder, kind, shard_rows)
-    todo = [(folder / name, write) for name, write in files.items() if not (folder / name).exists()]
-    size = 0 if kind == "indices" else fresh.selected_bytes(manifest) * len(todo) // len(files)
+    with reading(folder, "a folder"):
+        present = _listing(folder)
+        _claim(manifest, folder, present, kind, shard_rows)
+    todo = [(f"{folder}/{name}", write) for name, write in files.items() if name not in present]
+    size = (
+        0 if kind == "indices" else fresh.selected_bytes(manifest) * len(todo) // max(len(files), 1)
+    )
     with progress_bar("Exporting", len(todo)) as step:
         try:
             for _ in map_shards(_write, todo, choose_workers(workers, len(todo), size)):
@@ -49,13 +67,23 @@ def export(
     return ExportReport(folder, len(todo), len(files) - len(todo))
 
 
-def _write(job: tuple[Path, Callable[[Path], object]]) -> None:
+def _write(job: tuple[str, Callable[[Path], object]]) -> None:
     path, write = job
     with publish(path) as scratch:
         write(scratch)
 
 
-def _claim(manifest: Manifest, folder: Path, kind: str, shard_rows: int | None) -> None:
+def _listing(folder: str) -> set[str]:
+    """The files below a folder, by their paths from it."""
+    if paths.is_url(folder):
+        return {url[len(folder) + 1 :] for url in objects.below(folder)}
+    walk = os.walk(folder)
+    return {os.path.relpath(f"{home}/{name}", folder) for home, _, names in walk for name in names}
+
+
+def _claim(
+    manifest: Manifest, folder: str, present: set[str], kind: str, shard_rows: int | None
+) -> None:
     """Files that exist are taken as done, so the folder must hold nothing of another export."""
     # The fingerprint covers the samples. Their sidecars and annotations are exported too.
     parts = sorted(
@@ -64,13 +92,11 @@ def _claim(manifest: Manifest, folder: Path, kind: str, shard_rows: int | None) 
     held_out = manifest.shards["held_out"].to_pylist()
     identity = storage.digest(manifest.header.fingerprint, parts, held_out)
     claim = {"version": 1, "manifest": identity, "shard_rows": {}}
-    try:
-        claim = json.loads((folder / _CLAIM).read_bytes())
-    except (OSError, ValueError):
-        if folder.exists() and (
-            not folder.is_dir() or set(os.listdir(folder)) - {f".{_CLAIM}.partial"}
-        ):
-            raise ShardcatError(f"{folder} is not an empty folder. Export to a new one.") from None
+    if _CLAIM in present:
+        with storage.open_file(f"{folder}/{_CLAIM}") as file:
+            claim = json.load(file)
+    elif present - {f".{_CLAIM}.partial"} or os.path.isfile(folder):
+        raise ShardcatError(f"{folder} is not an empty folder. Export to a new one.")
     if claim.get("manifest") != identity:
         raise ShardcatError(
             f"{folder} holds the export of another manifest. Export to a new folder, or delete it."
@@ -81,5 +107,5 @@ def _claim(manifest: Manifest, folder: Path, kind: str, shard_rows: int | None) 
         raise ShardcatError(
             f"{folder} was begun with --shard-rows {sizes[kind]}. Use that, or a new folder."
         )
-    with publish(folder / _CLAIM) as scratch:
+    with publish(f"{folder}/{_CLAIM}") as scratch:
         scratch.write_text(json.dumps(claim))

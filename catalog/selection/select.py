@@ -14,6 +14,7 @@ from catalog.selection.options import Selection
 from catalog.selection.plan import Plan, held_out_query, make_plan
 from catalog.sqltext import literal, quoted, script
 from catalog.store import Connection, scalar
+from loaders import paths, storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -105,7 +106,7 @@ def selection_script(
 
 
 def _is_manifest(wish: Selection, datasets: dict[str, Dataset]) -> bool:
-    return wish.source is not None and wish.source not in datasets and os.path.isfile(wish.source)
+    return wish.source is not None and wish.source not in datasets and storage.is_file(wish.source)
 
 
 def _source(
@@ -117,7 +118,7 @@ def _source(
         return [], "samples" if wish.source is None else f"by_dataset.{quoted(wish.source)}", refs
     query = "FROM _from"
     if _is_manifest(wish, datasets):
-        joined.attach(connection, "_from", os.path.abspath(wish.source))
+        joined.attach(connection, "_from", paths.absolute(wish.source))
         if joined.is_manifest(wish.source):
             carried = {name.lower() for name in wish.carry} - {name.lower() for name in refs}
             refs += [name for name in Manifest(wish.source).header.refs if name.lower() in carried]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from loaders.errors import UsageError, reason
+from loaders.errors import RowError, UsageError, reason
+from loaders.feeding.gpujpeg import JpegStage
 from loaders.feeding.maker import Made
 from loaders.order.plan import Step
 
@@ -49,16 +50,20 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return value
 
 
-def moved(deliveries: Iterator[Delivery], device: torch.device) -> Generator[Delivery]:
+def moved(
+    deliveries: Iterator[Delivery], device: torch.device, jpegs: JpegStage | None
+) -> Generator[Delivery]:
     if device.type == "cuda":
-        yield from _one_ahead(deliveries, device)
+        yield from _one_ahead(deliveries, device, jpegs)
         return
     for step, made in deliveries:
         made.batch = map_tensors(made.batch, lambda tensor: tensor.to(device))
         yield step, made
 
 
-def _one_ahead(deliveries: Iterator[Delivery], device: torch.device) -> Iterator[Delivery]:
+def _one_ahead(
+    deliveries: Iterator[Delivery], device: torch.device, jpegs: JpegStage | None
+) -> Iterator[Delivery]:
     """Start each batch's copy before handing over the one before, so that it overlaps that step."""
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
@@ -87,6 +92,11 @@ def _one_ahead(deliveries: Iterator[Delivery], device: torch.device) -> Iterator
     for step, made in deliveries:
         with torch.cuda.stream(stream):
             made.batch = map_tensors(made.batch, upload)
+            if jpegs and made.error is None:
+                try:
+                    made.batch = jpegs(made.batch, device)
+                except RowError as error:
+                    made.error = error
         started = (step, made), stream.record_event()
         if waiting:
             yield hand_over(*waiting)

@@ -1,10 +1,11 @@
 """Make the batch for a planned step. The same code runs in the caller, a thread or a worker."""
 
-import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from loaders import tensors
 from loaders.columns import Columns, Ints, as_list
 from loaders.dataset import ManifestDataset
 from loaders.errors import RowError, ShardcatError, reason
+from loaders.feeding.seeding import seeded
 from loaders.feeding.sequences import as_sequences, pack
 from loaders.fileset import UnreadableError
 from loaders.order.permutation import key_from
 from loaders.order.plan import Options, Plan, Step
-from loaders.order.rules import Pack
+from loaders.order.rules import Blocks, Pack
 from loaders.rows import Rows
 from loaders.trimming import TrimPadding
 
@@ -30,16 +32,17 @@ _SUBSTITUTES = 32
 class Made:
     """A step's batch, or the error to raise when its turn comes."""
 
-    batch: Any = None
-    error: Exception | None = None
-    bad: list[tuple[int, str]] = field(default_factory=list)
+    batch: Any
+    error: Exception | None
+    bad: list[tuple[int, str]]
     """The positions that were replaced, and why."""
 
 
 @dataclass(slots=True)
 class Results:
-    made: list[Made]
+    made: Iterable[Made]
     seconds: float
+    shared_bytes: int
     cache_hits: int
     cache_misses: int
 
@@ -68,7 +71,12 @@ class Maker:
         """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
         rows = self._dataset._rows
         self.decodes_images = rows.decodes_images
-        self._together = rows.has_one_form and not self.decodes_images and not self._pack
+        self.is_remote = bool(rows.context.files.remote.any())
+        shuffle = plan.options.shuffle
+        self._locality = (1, 1) if shuffle is True else (len(dataset), 1)
+        if isinstance(shuffle, Blocks):
+            self._locality = shuffle.rows, shuffle.rows * shuffle.window
+        self._together = rows.has_one_form and not (self.decodes_images or self._pack)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plan": None}
@@ -76,58 +84,95 @@ class Maker:
     def make(self, steps: list[Step]) -> Results:
         """The steps' batches, up to the first that fails."""
         started, rows = time.perf_counter(), self._dataset._rows
-        made: list[Made] = []
-        for step, columns in zip(steps, self._read_together(rows, steps), strict=True):
-            made.append(result := Made())
+        rows.context.locality = self._locality
+        parts: list[Columns | None] = []
+        for _, alike in groupby(steps, attrgetter("epoch", "group")):
+            parts += self._read_together(rows, list(alike))
+        made: Iterable[Made] = self._finished(rows, steps, parts)
+        # What is left of a shared read is a copy for each batch. Made as it is asked for, a batch
+        # takes the memory that the last one freed, which is still in the processor's cache.
+        if self.runs_python or None in parts:
+            made = list(made)
+        size = sum(c.nbytes for c in (parts[0] or {}).values() if isinstance(c, np.ndarray))
+        return Results(made, time.perf_counter() - started, size * len(steps), *_take_counts(rows))
+
+    def _finished(
+        self, rows: Rows, steps: list[Step], parts: list[Columns | None]
+    ) -> Iterator[Made]:
+        for step, columns in zip(steps, parts, strict=True):
+            bad: list[tuple[int, str]] = []
             try:
-                result.batch = self._batch(rows, step, columns, result.bad)
+                batch = self._batch(rows, step, columns, bad)
             except Exception as error:
-                result.error = error
-                break
-        return Results(made, time.perf_counter() - started, *_take_counts(rows))
+                yield Made(None, error, bad)
+                return
+            yield Made(batch, None, bad)
+            del batch
 
     def _read_together(self, rows: Rows, steps: list[Step]) -> list[Columns | None]:
-        """Small batches share one read, whose fixed cost would otherwise dominate."""
+        """Views of one read for all these steps: its fixed cost would dominate small batches."""
         separately: list[Columns | None] = [None] * len(steps)
-        if len(steps) == 1 or not self._together or steps[0].epoch != steps[-1].epoch:
+        if len(steps) == 1 or not self._together:
             return separately
         try:
-            columns = rows.read(np.concatenate([s.positions for s in steps]), self._key(steps[0]))
+            columns = rows.read(
+                np.concatenate([s.positions for s in steps]), self._key(rows, steps[0])
+            )
         except (ShardcatError, OSError):
             return separately
         # A null or an odd shard in one batch must not change the form of its neighbours.
         self._together = _is_uniform(columns)
         if not self._together:
             return separately
-        parts: list[Columns | None] = []
-        start = 0
-        for step in steps:
-            end = start + len(step.positions)
-            parts.append({name: tensors.own_slice(c, start, end) for name, c in columns.items()})
-            start = end
-        return parts
+        bounds = pairwise(accumulate((len(step.positions) for step in steps), initial=0))
+        return [{name: c[start:end] for name, c in columns.items()} for start, end in bounds]
 
     def _batch(
-        self, rows: Rows, step: Step, columns: Columns | None, bad: list[tuple[int, str]]
+        self, rows: Rows, step: Step, shared: Columns | None, bad: list[tuple[int, str]]
     ) -> Any:
         if self._pack:
             return self._packed(rows, step, self._pack, bad)
-        columns = columns or self._read_or_replace(rows, step, bad)
+        columns = shared or self._read_or_replace(rows, step, bad)
         if self._may_pad:
             columns["is_padding"] = np.full(len(step.positions), step.is_padding)
         if not self.runs_python:
             if isinstance(self._collate_fn, TrimPadding):
                 columns = self._collate_fn.trim(columns)
-            return tensors.to_batch(columns, rows.tensor_names)
+            return tensors.to_batch(columns, rows.tensor_names, own=shared is not None)
         with self._seeded(step):
-            items = self._items(rows, columns)
+            items = self._items(rows, step, columns, bad)
             batch = self._collate_fn(items) if self._collate_fn else tensors.collate(items, columns)
         if self._may_pad and isinstance(batch, dict) and not self._collate_fn:
             batch.setdefault("is_padding", torch.full((len(items),), step.is_padding))
         return batch
 
-    def _items(self, rows: Rows, columns: Columns) -> list[Any]:
-        return tensors.transformed(tensors.to_rows(columns, rows.tensor_names), self._transform)
+    def _items(
+        self, rows: Rows, step: Step, columns: Columns, bad: list[tuple[int, str]]
+    ) -> list[Any]:
+        items = tensors.to_rows(columns, rows.tensor_names)
+        if not self._replace or self._transform is None:
+            return tensors.transformed(items, self._transform)
+
+        def transformed(row: dict[str, Any], position: int) -> Any:
+            try:
+                return tensors.transformed([row], self._transform)[0]
+            except ShardcatError as error:  # That is how a transform says that a row is bad.
+                raise RowError(f"{rows.where(position)}: {error}") from error
+
+        def read_again(position: int) -> Any:
+            (row,) = tensors.to_rows(
+                self._read(rows, step, np.array([position])), rows.tensor_names
+            )
+            return transformed(
+                row | ({"is_padding": step.is_padding} if self._may_pad else {}), position
+            )
+
+        for at, position in enumerate(step.positions.tolist()):
+            try:
+                items[at] = transformed(items[at], position)
+            except RowError as error:
+                items[at] = self._substitute(rows, step, position, error, read_again, bad)
+        return items
 
     def _packed(self, rows: Rows, step: Step, rule: Pack, bad: list[tuple[int, str]]) -> Any:
         assert step.documents is not None
@@ -135,7 +180,10 @@ class Maker:
         ids = rows.manifest.numbers(step.positions, "sample_id")
         with self._seeded(step) if self.runs_python else nullcontext():
             if self._transform is not None:
-                lists = [tensors.to_array(item[rule.column]) for item in self._items(rows, columns)]
+                lists = [
+                    tensors.to_array(item[rule.column])
+                    for item in self._items(rows, step, columns, bad)
+                ]
             else:
                 lists = as_list(columns[rule.column])
             replaced = np.isin(step.positions, [position for position, _ in bad])
@@ -152,11 +200,13 @@ class Maker:
             batch = tensors.to_batch(packed, ())
             return self._collate_fn(as_sequences(batch)) if self._collate_fn else batch
 
-    def _key(self, step: Step) -> int:
-        return key_from(self._options.seed, step.epoch, "references")
+    def _key(self, rows: Rows, step: Step) -> int:
+        return (
+            key_from(self._options.seed, step.epoch, "references") if rows.follows_references else 0
+        )
 
     def _read(self, rows: Rows, step: Step, positions: Ints) -> Columns:
-        key = self._key(step) if rows.follows_references else 0
+        key = self._key(rows, step)
         for pause in (*_RETRY_SECONDS, None):
             try:
                 return rows.read(positions, key)
@@ -178,40 +228,41 @@ class Maker:
         except RowError:
             if not self._replace:
                 raise
-        positions = [self._readable(rows, step, at, bad) for at in step.positions.tolist()]
-        return self._read(rows, step, np.array(positions))
 
-    def _readable(self, rows: Rows, step: Step, position: int, bad: list[tuple[int, str]]) -> int:
-        """The position itself, or else its first substitute that can be read."""
-        self._plan = self._plan or Plan(rows.manifest, self._options)
-        candidate, first_error = position, None
-        for attempt in range(_SUBSTITUTES):
+        def readable(position: int) -> int:
+            self._read(rows, step, np.array([position]))
+            return position
+
+        positions = step.positions.copy()
+        for at, position in enumerate(positions.tolist()):
             try:
-                self._read(rows, step, np.array([candidate]))
+                readable(position)
             except RowError as error:
-                first_error = first_error or error
-                candidate = self._plan.substitute(step.epoch, position, attempt)
-                continue
-            if first_error:
-                bad.append((position, str(first_error)))
-            return candidate
-        raise RowError(f"{first_error} No readable substitute was found in its group either.")
+                positions[at] = self._substitute(rows, step, position, error, readable, bad)
+        return self._read(rows, step, positions)
 
-    @contextmanager
-    def _seeded(self, step: Step) -> Iterator[None]:
-        """Seed the global generators for one batch, and leave the training loop's as they were."""
-        seed = key_from(self._options.seed, step.epoch, step.number, self._rank, "transform")
-        generator = torch.default_generator
-        before = random.getstate(), np.random.get_state(), generator.get_state()
-        random.seed(seed)
-        np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
-        generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-            generator.set_state(before[2])
+    def _substitute(
+        self,
+        rows: Rows,
+        step: Step,
+        position: int,
+        error: RowError,
+        use: Callable[[int], Any],
+        bad: list[tuple[int, str]],
+    ) -> Any:
+        """What `use` gives for the first of a bad row's substitutes that it accepts."""
+        self._plan = self._plan or Plan(rows.manifest, self._options)
+        for attempt in range(_SUBSTITUTES):
+            with suppress(RowError):
+                result = use(self._plan.substitute(step.epoch, position, attempt))
+                bad.append((position, str(error)))
+                return result
+        raise RowError(f"{error} No readable substitute was found in its group either.") from error
+
+    def _seeded(self, step: Step) -> AbstractContextManager[None]:
+        return seeded(
+            key_from(self._options.seed, step.epoch, step.number, self._rank, "transform")
+        )
 
 
 def _is_uniform(columns: Columns) -> bool:

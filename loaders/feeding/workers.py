@@ -24,6 +24,7 @@ from loaders.feeding.maker import Maker, Results
 from loaders.order.plan import Step
 
 _MOST_STEPS = 64
+_SHARED_BYTES = 4 << 20
 _PIPE_BYTES = 256 << 10
 
 
@@ -53,6 +54,7 @@ def results_of(workers: Workers, steps: Iterator[Step]) -> Generator[tuple[list[
         for results in running:
             task = sent.popleft()
             ideal = workers.task_seconds * len(task) / max(results.seconds, 1e-6)
+            ideal = min(ideal, _SHARED_BYTES * len(task) / max(results.shared_bytes, 1))
             size = max(1, min(int(ideal), 2 * size, _MOST_STEPS))
             yield task, results
     finally:

@@ -12,6 +12,8 @@ from loaders.formats import compression
 from loaders.formats.base import Format, Options
 
 NAMES = ("parquet", "arrow", "jsonl", "tar", "tsv", "csv", "pt", "npy", "bin", "images")
+BY_OFFSET = ("jsonl", "tar", "tsv")
+"""The formats whose rows a manifest finds by byte offset."""
 
 _MAGIC = {
     b"PAR1": "parquet",

@@ -1,6 +1,6 @@
 """What a format module provides, and what it is given."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
@@ -44,6 +44,8 @@ class File:
     options: Options
     layout: Layout = field(default_factory=Layout)
     warnings: list[str] = field(default_factory=list)
+    choice: Callable[[str], bool | None] | None = None
+    """During a scan: whether a field is known to be payload."""
     memo: dict[str, Any] = field(default_factory=dict)
     """What a format has worked out while reading, and need not again."""
 
@@ -59,7 +61,10 @@ class Chunk:
     values: dict[str, pa.Array]
     lengths: dict[str, pa.Array] = field(default_factory=dict)
     """Sizes in bytes of the fields that the scan has no need to load."""
-    kinds: dict[str, Literal["image", "tensor"]] = field(default_factory=dict)
+    kinds: dict[str, Literal["image", "image?", "tensor"]] = field(default_factory=dict)
+    """`image?` is for bytes that the scan has not seen."""
+    unread: dict[str, int] = field(default_factory=dict)
+    """Payload that was not fetched, and stands in `values` as nulls, with its size in bytes."""
     spans: tuple[Ints, Ints] | None = None
     """Offset and length of each row's record, if they can be read in place."""
 

@@ -94,9 +94,12 @@ class _Checked(io.RawIOBase):
 
 
 @contextmanager
-def open_stream(path: str) -> Iterator[BinaryIO]:
-    """The file's bytes, decompressed if its content says that they are compressed."""
-    with storage.open_file(path) as file:
+def open_stream(path: str, whole: bool = False) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed if its content says that they are compressed.
+
+    `whole` says that all will be read, so that an object is better fetched in one go.
+    """
+    with (storage.open_local if whole else storage.open_file)(path) as file:
         opener = _opener(file.read(10))
         file.seek(0)
         if opener is None:
@@ -109,7 +112,7 @@ def open_stream(path: str) -> Iterator[BinaryIO]:
 @contextmanager
 def open_content(path: str) -> Iterator[BinaryIO]:
     """A real file with the decompressed bytes: the file itself, or a nameless scratch copy."""
-    with open_stream(path) as stream:
+    with open_stream(path, whole=True) as stream:
         if stream.seekable():
             yield stream
             return

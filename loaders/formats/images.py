@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from loaders import formats, storage
+from loaders import formats, paths, storage
 from loaders.errors import ShardcatError, listed
 from loaders.formats.base import (
     Chunk,
@@ -39,8 +39,8 @@ _BATCH_ROWS = 4096
 
 def stat(folder: str, relative: str, names: Sequence[str]) -> Stamp:
     """The files' total size, and in place of a time, a number that changes with any of theirs."""
-    paths = [os.path.join(folder, name) for name in (*names, *_metadata_files(folder, relative))]
-    stamps = [storage.stat(path) for path in paths]
+    files = [paths.resolve(folder, name) for name in (*names, *_metadata_files(folder, relative))]
+    stamps = [storage.stat(path) for path in files]
     times = ascii([names, [(stamp.size, stamp.mtime_ns) for stamp in stamps]]).encode()
     return Stamp(sum(stamp.size for stamp in stamps), xxhash.xxh3_64_intdigest(times) >> 1)
 
@@ -53,7 +53,7 @@ def survey(folder: str, relative: str, names: Sequence[str]) -> tuple[Stamp, dic
         "folder": relative,
         "label": os.path.basename(folder),
         "images": {name: _hash(_read(os.path.join(folder, name))) for name in names},
-        "metadata": {name: storage.stamp(os.path.join(folder, name)).hash for name in metadata},
+        "metadata": {name: storage.stamp(paths.resolve(folder, name)).hash for name in metadata},
     }
     return Stamp(now.size, now.mtime_ns, xxhash.xxh3_128_hexdigest(ascii(notes).encode())), notes
 
@@ -106,20 +106,20 @@ def _metadata_files(folder: str, relative: str) -> list[str]:
     """Those in the folder and its parents up to the root, nearest last, relative to the folder."""
     depth = 0 if relative == "." else relative.count("/") + 1
     names = ("../" * up + name for up in range(depth, -1, -1) for name in METADATA_NAMES)
-    return [name for name in names if os.path.isfile(os.path.normpath(os.path.join(folder, name)))]
+    return [name for name in names if storage.is_file(paths.resolve(folder, name))]
 
 
 def _rows(file: File) -> Iterator[list[dict[str, Any]]]:
     notes, described = file.layout.extra, dict[str, dict[str, Any]]()
     for name, digest in notes["metadata"].items():
-        path = os.path.normpath(os.path.join(file.path, name))
-        here = os.path.relpath(file.path, os.path.dirname(path))
+        path = paths.resolve(file.path, name)
+        here = paths.relative(file.path, os.path.dirname(path))
         for image, fields in _metadata(path, digest).get(here, {}).items():
             described[image] = described.get(image, {}) | fields
     if notes["metadata"] and (bare := [name for name in notes["images"] if name not in described]):
         file.warnings.append(f"In {file.path}, the metadata has no row for {listed(bare)}.")
     unseen = (name for name in described if name not in notes["images"])
-    if lost := [name for name in unseen if not os.path.exists(os.path.join(file.path, name))]:
+    if lost := [name for name in unseen if not storage.exists(os.path.join(file.path, name))]:
         file.warnings.append(f"The metadata names {listed(lost)}, which {file.path} lacks.")
     images = list(notes["images"].items())
     for start in range(0, len(images), _BATCH_ROWS):

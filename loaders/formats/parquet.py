@@ -1,17 +1,24 @@
 """Parquet. It has no random access, so row groups are read through the cache."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import pyarrow as pa
 
 from loaders import limits, storage
+from loaders.columns import is_list
 from loaders.formats import compression
 from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
+from loaders.paths import is_url
+from loaders.remote.files import RangeFile
+from loaders.sniffing import may_be_image
 
 SUFFIXES: tuple[str, ...] = (".parquet", ".pq", ".parq")
 
 _PIECE_BYTES = 16 << 20  # Smaller row groups share a cache entry, since each entry costs a map.
 _BATCH_BYTES = 16 << 20
+_PAYLOAD_BYTES = 256
+_FOOTER_BYTES = 64 << 10  # pyarrow fetches this much of the end anyway.
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -22,17 +29,20 @@ def scan(file: File) -> Iterator[Chunk]:
         stored = storage.stat(file.path).size
         yield empty_chunk(parquet.schema_arrow)
         _note_wrapped_times(file, parquet)
+        unread = _remote_payload(file, parquet)
+        wanted = [name for name in parquet.schema_arrow.names if name not in unread]
         for group in range(parquet.num_row_groups):
             if piece_bytes >= _PIECE_BYTES and parquet.metadata.row_group(group).num_rows:
                 first_groups.append(group)
                 layout.pieces.append(rows)
                 piece_bytes = 0
-            for batch in _read_group(parquet, group, None):
+            for batch in _read_group(parquet, group, wanted if unread else None):
+                chunk = _with_unread(chunk_of(batch), parquet.schema_arrow, unread)
                 rows += batch.num_rows
-                piece_bytes += (size := batch.get_total_buffer_size())
+                piece_bytes += (size := batch.get_total_buffer_size() + sum(chunk.unread.values()))
                 layout.cache_bytes += size
                 limits.check_unpacked(file.path, layout.cache_bytes, stored)
-                yield chunk_of(batch)
+                yield chunk
     if len(first_groups) > 1:
         layout.extra["groups"] = first_groups
 
@@ -41,12 +51,53 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
     with _open(file) as parquet:
         bounds = [*file.layout.extra.get("groups", [0]), parquet.num_row_groups]
         names = parquet.schema_arrow.names
-        # pyarrow takes names as dotted paths, and a repeated name as all its columns.
-        plain = len(set(names)) == len(names) and not any("." in name for name in names)
-        wanted = [name for name in names if name in fields] if plain and fields else None
+        wanted = (
+            [name for name in names if name in fields] if _are_plain(names) and fields else None
+        )
         for group in range(bounds[piece], bounds[piece + 1]):
             for batch in _read_group(parquet, group, wanted):
                 yield narrowed(batch, fields)
+
+
+def _are_plain(names: list[str]) -> bool:
+    """pyarrow takes names as dotted paths, and a repeated name as all its columns."""
+    return len(set(names)) == len(names) and not any("." in name for name in names)
+
+
+def _remote_payload(file: File, parquet: "pa.parquet.ParquetFile") -> dict[str, float]:
+    """The columns of an object that a scan need not fetch, with their mean bytes a row."""
+    if not is_url(file.path) or file.choice is None or not _are_plain(parquet.schema_arrow.names):
+        return {}
+    sizes, rows = Counter[str](), 0
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        rows += group.num_rows
+        for column in map(group.column, range(group.num_columns)):
+            sizes[column.path_in_schema.partition(".")[0]] += column.total_uncompressed_size
+    means = {name: size / rows for name, size in sizes.items() if rows}
+    return {
+        name: mean
+        for name, mean in means.items()
+        # Lists of integers are fetched, as their lengths are likely to be the token counts.
+        if mean > _PAYLOAD_BYTES
+        and file.choice(name) is not False
+        and not _lists_integers(parquet, name)
+        and not pa.types.is_primitive(parquet.schema_arrow.field(name).type)
+        and (file.choice(name) or sizes[name] > _FOOTER_BYTES)
+    }
+
+
+def _lists_integers(parquet: "pa.parquet.ParquetFile", name: str) -> bool:
+    kind = parquet.schema_arrow.field(name).type
+    return is_list(kind) and bool(pa.types.is_integer(kind.value_type))
+
+
+def _with_unread(chunk: Chunk, schema: pa.Schema, unread: dict[str, float]) -> Chunk:
+    for name, mean in unread.items():
+        kind = schema.field(name).type
+        chunk.values[name], chunk.unread[name] = pa.nulls(chunk.rows, kind), int(mean * chunk.rows)
+        if may_be_image(kind):
+            chunk.kinds[name] = "image?"
+    return chunk
 
 
 def _note_wrapped_times(file: File, parquet: "pa.parquet.ParquetFile") -> None:
@@ -65,9 +116,12 @@ def _note_wrapped_times(file: File, parquet: "pa.parquet.ParquetFile") -> None:
 def _open(file: File, int96_unit: str | None = None) -> "pa.parquet.ParquetFile":
     import pyarrow.parquet as pq
 
-    content = compression.map_content(file.path)
+    if is_url(file.path) and not compression.is_compressed(file.path):
+        content = pa.PythonFile(RangeFile(file.path), "r")
+    else:
+        content = pa.BufferReader(compression.map_content(file.path))
     parquet = pq.ParquetFile(
-        pa.BufferReader(content),
+        content,
         page_checksum_verification=True,
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96_unit,
@@ -76,7 +130,7 @@ def _open(file: File, int96_unit: str | None = None) -> "pa.parquet.ParquetFile"
     declared = sum(
         max(group.total_byte_size, limits.ROW_BYTES * group.num_rows) for group in groups
     )
-    limits.check_unpacked(file.path, declared, content.size)
+    limits.check_unpacked(file.path, declared, content.size())
     return parquet
 
 

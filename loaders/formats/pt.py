@@ -54,7 +54,7 @@ def _load(file: File) -> Any:
             file.layout.cached |= not mappable
             content.seek(0)
             with warnings.catch_warnings(action="ignore"):
-                source = file.path if mappable else content
+                source = f"/dev/fd/{content.fileno()}" if mappable else content
                 return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
         except pickle.UnpicklingError as error:
             culprit = re.search(r"GLOBAL ([\w.]+)", str(error))

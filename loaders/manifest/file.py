@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from loaders import roots, storage
+from loaders import paths, roots, storage
 from loaders.columns import Array, Columns, Ints, Places
 from loaders.errors import ShardcatError, reason
 from loaders.gather import Gather
@@ -51,7 +51,7 @@ class Manifest:
         path: str | os.PathLike[str],
         moved_roots: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
-        self.path = os.path.abspath(path)
+        self.path = paths.absolute(path)
         self._moved = moved_roots
         try:
             reader = pa.ipc.open_file(storage.map_file(self.path))

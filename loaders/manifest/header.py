@@ -38,6 +38,8 @@ class ColumnInfo:
     """Its part of the file's decoded bytes."""
     type: bytes = b""
     """A serialised Arrow schema of one field, whose type holds its values in all shards."""
+    varies: bool = False
+    """Its type differs from shard to shard."""
 
     @property
     def arrow_type(self) -> pa.DataType:
@@ -85,6 +87,10 @@ class Header:
     refs: list[str]
     in_shard_order: bool
     """Rows come shard by shard, in the order of the shard list."""
+
+
+def starts_manifest(head: bytes) -> bool:
+    return head.startswith(b"ARROW1") and VERSION_KEY in head
 
 
 def encode(header: Header, tables: dict[str, pa.Table]) -> dict[str, bytes]:

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from loaders import paths, storage
 from loaders.atomic import publish
 from loaders.columns import Ints, is_list
 from loaders.errors import ShardcatError
+from loaders.fileset import reading
 from loaders.manifest import header, strata
 from loaders.manifest.file import shard_positions
 from loaders.manifest.fingerprint import Fingerprint
@@ -32,7 +33,7 @@ def write_manifest(
     Batches start with an int64 `sample_id`. They may have `@offset` and `@length`, `@source` as
     text, and `@pass`. `refs` names their columns of sample ids; `held_out` lists shard ids.
     """
-    target = Path(os.path.abspath(path))
+    target = paths.absolute(path)
     _check_replaceable(target)
     tally = _Tally(inventory, refs)
     stream = (tally.add(batch) for batch in batches if batch.num_rows)
@@ -46,24 +47,23 @@ def write_manifest(
         with pa.OSFile(str(scratch), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
             for batch in chain([first], stream):
                 writer.write_batch(batch)
-            summary, tables = tally.finish(origin, str(target.parent), held_out)
+            summary, tables = tally.finish(origin, os.path.dirname(target), held_out)
             writer.write_batch(first.slice(0, 0), header.encode(summary, tables))
         if tally.strata:
             tally.strata.fill(scratch)
     return summary
 
 
-def _check_replaceable(target: Path) -> None:
+def _check_replaceable(target: str) -> None:
     """A slip of `-o` must not destroy a shard or the catalog."""
-    if not target.exists() or (target.is_file() and not target.stat().st_size):
+    with reading(target, "a manifest"):
+        if not storage.is_file(target):
+            replaceable = not os.path.exists(target)
+        else:
+            head = storage.read_range(target, 0, 1 << 16)
+            replaceable = not head or header.starts_manifest(head) or target.endswith(".manifest")
+    if replaceable:
         return
-    if target.is_file():
-        with target.open("rb") as file:
-            head = file.read(1 << 16)
-        if header.VERSION_KEY in head and head.startswith(b"ARROW1"):
-            return
-        if target.suffix == ".manifest":
-            return
     raise ShardcatError(f"{target} exists and is not a manifest. Choose another name.")
 
 

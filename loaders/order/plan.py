@@ -54,6 +54,8 @@ class Step:
     """The rank was left with nothing, and repeats another's row."""
     documents: Documents | None = None
     """When packing: how the rows at `positions` lie in the sequences."""
+    group: int = 0
+    """Tells apart groups that come one after another. Their rows may differ in shape."""
 
 
 class Plan:
@@ -100,7 +102,7 @@ class Plan:
         stride = max(1, _ROWS_AT_ONCE * ranks // self.options.global_batch_size)
         for start in range(first, self.steps, stride):
             numbers = np.arange(start, min(start + stride, self.steps))
-            starts, counts = self._spans(epoch, numbers)
+            starts, counts, groups = self._spans(epoch, numbers)
             each, more = np.divmod(counts, ranks)
             lengths = each + (rank < more)
             padding = lengths == 0
@@ -118,8 +120,8 @@ class Plan:
                 starts - (np.cumsum(lengths) - lengths), lengths
             )
             positions, done = self._positions(epoch, places), 0
-            for number, _, length, is_padding in spans:
-                yield Step(epoch, number, positions[done : done + length], is_padding)
+            for (number, _, length, is_padding), group in zip(spans, groups.tolist(), strict=True):
+                yield Step(epoch, number, positions[done : done + length], is_padding, None, group)
                 done += length
 
     def substitute(self, epoch: int, position: int, attempt: int) -> int:
@@ -128,14 +130,19 @@ class Plan:
         draw = key_from(self.key(epoch, "substitute"), position, attempt)
         return int(self._strata.members(starts + draw % int(sizes[0]))[0])
 
-    def _spans(self, epoch: int, numbers: Ints) -> tuple[Ints, Ints]:
-        """The first place and the number of places of each global batch."""
-        size = self.options.global_batch_size
+    def _spans(self, epoch: int, numbers: Ints) -> tuple[Ints, Ints, Ints]:
+        """The first place, the number of places and the `Step.group` of each global batch."""
+        size, rule, alike = self.options.global_batch_size, self.options.batching, 0 * numbers
         if self._groups is None:
-            return numbers * size, np.minimum(size, self._sizes[0] - numbers * size)
+            return numbers * size, np.minimum(size, self._sizes[0] - numbers * size), alike
         groups, batches = (table[numbers] for table in self._schedule(epoch))
         starts = self._groups.starts[groups] + batches * size
-        return starts, np.minimum(size, self._sizes[groups] - batches * size)
+        in_turn = isinstance(rule, GroupBy) and not rule.interleave
+        return (
+            starts,
+            np.minimum(size, self._sizes[groups] - batches * size),
+            groups if in_turn else alike,
+        )
 
     def _make_schedule(self, epoch: int) -> tuple[Ints, Ints]:
         rule = self.options.batching

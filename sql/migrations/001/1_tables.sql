@@ -42,7 +42,8 @@ CREATE TABLE _index.columns (
     kind VARCHAR NOT NULL,      -- 'image', 'tensor' or ''
     type BLOB NOT NULL,         -- an Arrow schema of one field, which holds every value seen
     big BOOLEAN NOT NULL,       -- some integer is past 2^53, so DOUBLE would lose it
-    bytes BIGINT NOT NULL       -- decoded size, to estimate cache space
+    bytes BIGINT NOT NULL,      -- decoded size, to estimate cache space
+    varies BOOLEAN NOT NULL     -- its type differs from shard to shard
 );
 
 CREATE TABLE _index.shards (
