@@ -89,18 +89,18 @@ def files_of(loader: loaders.Loader) -> Iterator[list[Batch]]:
 
 
 class Denoiser(nn.Module):
-    """Predicts which residue of the noised sequence to delete."""
+    """Predicts which residue to delete, from its kind and from how noised the sequence is."""
 
     def __init__(self, pad_id: int) -> None:
         super().__init__()
-        self.pad_id, self.embed, self.noise = pad_id, nn.Embedding(128, 8), nn.Linear(2, 8)
-        self.layers = nn.Sequential(nn.Conv1d(8, 8, 3, padding=1), nn.GELU(), nn.Conv1d(8, 1, 1))
+        self.pad_id = pad_id
+        self.scores = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 128))
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The cross-entropy against the positions' shares of the alignments."""
         _, t, insertions, x_t, log_alignments = (batch[name] for name in TENSORS)
-        noise = self.noise(torch.stack([t.float(), insertions.float().log1p()], dim=1))
-        logits = self.layers((self.embed(x_t.long()) + noise[:, None]).transpose(1, 2))[:, 0]
+        noise = torch.stack([t.float(), insertions.float().log1p()], dim=1)
+        logits = self.scores(noise).gather(1, x_t.long())
         padding = x_t == self.pad_id
         wanted = log_alignments.float().masked_fill(padding, -torch.inf).softmax(1).nan_to_num()
         losses = -(wanted * logits.masked_fill(padding, -1e9).log_softmax(1)).sum(1)
