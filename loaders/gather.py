@@ -214,6 +214,12 @@ def plain_value(scalar: pa.Scalar) -> Any:
 
 def as_python(scalar: pa.Scalar) -> Any:
     """`as_py`, with numpy's types for the times that Python's cannot hold."""
+    if getattr(scalar.type, "unit", None) == "ns" and scalar.is_valid and scalar.value % 1000:
+        # pyarrow would give a pandas value, but only where pandas is installed.
+        is_moment = pa.types.is_timestamp(scalar.type)
+        return (
+            np.datetime64(scalar.value, "ns") if is_moment else np.timedelta64(scalar.value, "ns")
+        )
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):

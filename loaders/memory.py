@@ -8,6 +8,7 @@ whole batch in one call. Callers must keep the maps alive, and check addresses a
 import ctypes
 import mmap
 import resource
+import time
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,8 @@ import pyarrow as pa
 from loaders.columns import Array, Ints
 
 _BASE = mmap.PAGESIZE  # A buffer may not start at address 0.
+_LOOK_SECONDS = 0.02
+_COLD_WAITS = 3
 _SIZE = 1 << 56
 _MEMORY = pa.foreign_buffer(_BASE, _SIZE)
 _BYTES = np.frombuffer(_MEMORY, np.uint8)
@@ -29,16 +32,17 @@ class _ReadAhead:
     """
 
     def __init__(self) -> None:
-        self._waits, self._calls_left = 0, 0
+        self._waits, self._is_cold, self._next_look = 0, False, 0.0
         self._advise = ctypes.CDLL(None).madvise
         self._advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
     def __call__(self, starts: Ints, lengths: Ints | int) -> None:
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        waits = usage.ru_majflt + usage.ru_inblock
-        self._calls_left = 8 if waits != self._waits else self._calls_left - 1
-        self._waits = waits
-        if self._calls_left > 0:
+        if (now := time.monotonic()) > self._next_look:
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            waits = usage.ru_majflt + usage.ru_inblock // 128  # Faults, and 64 KiB reads.
+            self._is_cold, self._waits = waits - self._waits > _COLD_WAITS, waits
+            self._next_look = now + _LOOK_SECONDS
+        if self._is_cold:
             skipped = starts % mmap.PAGESIZE
             pages = (starts - skipped + _BASE).tolist(), (lengths + skipped).tolist()
             for start, length in zip(*pages, strict=True):

@@ -24,7 +24,7 @@ from loaders.feeding.maker import Maker, Results
 from loaders.order.plan import Step
 
 _MOST_STEPS = 64
-_SHARED_BYTES = 4 << 20
+_SHARED_BYTES = 2 << 20
 _PIPE_BYTES = 256 << 10
 
 
@@ -62,7 +62,7 @@ def results_of(workers: Workers, steps: Iterator[Step]) -> Generator[tuple[list[
 
 
 class InCaller(Workers):
-    task_seconds = 0.003
+    task_seconds = 0.002
 
     def __init__(self, maker: Maker) -> None:
         self._maker = maker
