@@ -10,7 +10,7 @@ from benchmarks.harness import HOME
 
 NAMES = (
     *("getitems", "text", "tokens", "tiles", "protein", "cold"),
-    *("shards", "selecting", "selecting_large", "ordering"),
+    *("shards", "selecting", "selecting_large", "ordering", "inspecting", "remote"),
 )
 
 

@@ -240,7 +240,7 @@ class _Build:
                 f"{plural(len(report.missing), 'shard')} of {report.dataset!r} cannot be found: "
                 f"{listed(report.missing, 3)}. Restore them, or pass --prune to forget them."
             )
-        warn_all(self._warnings)
+        warn_all(list(dict.fromkeys(self._warnings)))
         warn_all(self._notes)
         errors = list(report.bad.values())
         if errors and (len(errors) == len(self._plan.paths) or not self._request.skip_bad):

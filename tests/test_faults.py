@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from support import (
     EVERYTHING,
@@ -218,3 +219,21 @@ def test_read_only_folder_can_be_read_and_writes_say_why_not():
     if outcome.status == 77:
         pytest.skip("permissions do not bind this user")
     assert outcome.ok().count("Permission denied") == 4
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_interrupted_export_is_finished_by_a_rerun(cat, fault):
+    for shard, rows in enumerate((10, 50_000, 10)):
+        write_noise(f"data/s{shard}.parquet", rows)
+    cat.build("data")
+    cat.manifest(EVERYTHING, "m")
+    command = "export", "m", "out", "--as", "mirror"
+    if fault == "kill":
+        kill_after("catalog.export.subsets.write_subset", 2, *command)
+    else:
+        with disk_full_at(100_000):
+            assert "s1.parquet" in run(*command).failed()
+    assert [path.name for path in Path("out/data").glob("s*")] == ["s0.parquet"]
+    assert "2 files written, 1 done before" in run(*command).ok()
+    assert pq.read_table("out/data") == pq.read_table("data")
+    assert not litter()

@@ -150,7 +150,7 @@ def test_tsv_that_would_be_misread_is_refused(cat):
         "headerless.tsv": ("000012\tx\n", "--columns"),
         "title.tsv": ("Report\t\t\na\tb\tc\n", "title"),
         "commas.tsv": ("a,b\n1,2\n", "--format csv"),
-        "quoted.tsv": ('"a"\t"b"\n"1"\t"2"\n', "--format csv"),
+        "quoted.tsv": ('"a"\t"b"\n"1\t2"\t"3"\n', "--format csv"),
         "latin.tsv": (b"a\tb\n1\tcaf\xe9\n", "line 2 is not UTF-8"),
         "unmarked.tsv": ("a\tb\n1\t2".encode("utf-16-le"), "UTF-16"),
         "utf32.tsv": ("a\tb\n1\t2".encode("utf-32"), "UTF-32"),
@@ -236,3 +236,13 @@ def test_option_that_a_format_ignores_is_reported(cat, caplog):
 def test_file_of_no_known_format_is_refused(cat):
     with pytest.raises(ShardcatError, match=r"Cannot tell the format of .*a\.txt"):
         cat.build(write_all({"a.txt": "words"}))
+
+
+def test_tsv_whose_whole_header_is_quoted_has_its_quotes_removed(cat):
+    write_bytes("data/s.tsv", b'"id"\t"said"\n"007"\t"a ""b"""\n8\t""\n')
+    cat.build("data")
+    assert rows_of(cat) == [{"id": "007", "said": 'a "b"'}, {"id": "8", "said": ""}]
+    assert cat.query("SELECT said FROM samples ORDER BY row_idx")["said"].to_pylist() == [
+        'a "b"',
+        "",
+    ]

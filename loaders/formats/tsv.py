@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,23 @@ from loaders.formats.lines import Lines, read_lines
 SUFFIXES: tuple[str, ...] = (".tsv", ".tab")
 
 _LONGEST_NAME = 200
+_QUOTED = re.compile(rb'"(?:[^"]|"")*+"')
+_split = methodcaller("split", b"\t")
 
 
 def scan(file: File) -> Iterator[Chunk]:
     names, offsets, size = _names(file), [], 0
     encoded.check_names(file, names)
     kept = {name for name in names if not headers.is_unnamed(name) or file.options.columns}
-    file.layout.extra["names"] = names
+    file.layout.extra |= {"names": names} | ({"quoted": True} if _is_quoted(file) else {})
     for lines in _rows(file):
-        rows = [text.split(b"\t") for text in lines.texts]
+        rows: list[list[bytes]] = []
+        try:
+            rows.extend(map(_unquoted if _is_quoted(file) else _split, lines.texts))
+        except ValueError as error:
+            raise file.bad(
+                f"line {lines.numbers[len(rows)]:,} {error}", "Pass --format csv."
+            ) from None
         for cells, number in zip(rows, lines.numbers, strict=True):
             if len(cells) != len(names):
                 raise file.bad(
@@ -55,7 +64,8 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 
 
 def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
-    names, cells = _names(file), record.split(b"\t")
+    names = _names(file)
+    cells = _unquoted(record) if _is_quoted(file) else _split(record)
     if len(cells) != len(names):
         raise ValueError(f"it has {len(cells)} cells, not {len(names)}")
     return {
@@ -72,6 +82,18 @@ def _names(file: File) -> list[str]:
     return file.memo["names"] if names is None else names
 
 
+def _is_quoted(file: File) -> bool:
+    """Whether every name in the header is in quotes, as R and some spreadsheets write them."""
+    return "quoted" in file.layout.extra or "quoted" in file.memo
+
+
+def _unquoted(line: bytes) -> list[bytes]:
+    cells = _split(line)
+    if any(cell.startswith(b'"') and not _QUOTED.fullmatch(cell) for cell in cells):
+        raise ValueError("has a quoted cell that does not end at the next tab")
+    return [cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell for cell in cells]
+
+
 def _header(file: File) -> list[str]:
     first = next((lines.texts[0] for lines in _filled(file) if lines.texts), None)
     if first is None:
@@ -80,7 +102,7 @@ def _header(file: File) -> list[str]:
     if len(names) == 1 and re.search("[,;]", names[0]):
         raise file.bad("has no tab in its first line", "If it is a CSV, pass --format csv.")
     if all(re.fullmatch(r'".*"', name) for name in names):
-        raise file.bad("quotes its cells, and TSV has no quoting", "Pass --format csv.")
+        names, file.memo["quoted"] = [name[1:-1].replace('""', '"').strip() for name in names], True
     limits.COLUMNS.check(len(names), f"The count of columns in {file.path}")
     index = _line_index(file)
     if (index is not None and index[1][:1].tolist() == [0] and not _are_words(names)) or any(
