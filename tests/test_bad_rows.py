@@ -10,7 +10,7 @@ from support import dataset_of, image_bytes, pixels, write_arrow
 
 from catalog import Catalog
 from loaders import GroupBy, Loader, ManifestDataset, Pack, ShardcatError, storage
-from loaders.feeding import maker
+from loaders.feeding import recovery
 
 BAD = {13, 14, 37}
 MIXED = "SELECT sample_id, tokens, n % 2 AS component, n % 3 AS kind FROM samples"
@@ -116,10 +116,28 @@ def test_io_errors_are_retried_then_raised_and_never_replaced(monkeypatch, failu
         return map_file(path)
 
     monkeypatch.setattr(storage, "map_file", flaky)
-    monkeypatch.setattr(maker, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(recovery, "_RETRY_SECONDS", (0, 0, 0))
 
     if failures == 4:
         with pytest.raises(ShardcatError, match=r"Cannot read .*s0.arrow: Input/output error"):
             list(loader)
     assert values(loader) == list(range(108))
     assert not Path("bad.jsonl").exists()
+
+
+def test_a_transform_marks_its_row_bad_only_with_our_error(cat, numbers):
+    def parse(row, failure):
+        if row["n"] == 5:
+            raise failure("no answer in it")
+        return row["n"]
+
+    def loader(failure):
+        dataset = dataset_of(cat, transform=lambda row: parse(row, failure))
+        return Loader(dataset, 12, on_error="replace", error_log="bad.jsonl")
+
+    (batch,) = loader(ShardcatError)
+    assert batch[5] != 5
+    assert [*batch[:5], *batch[6:]] == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
+    assert "s1.arrow row 1: no answer in it" in Path("bad.jsonl").read_text()
+    with pytest.raises(KeyError):
+        list(loader(KeyError))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
@@ -12,20 +12,17 @@ import numpy as np
 import torch
 
 from loaders import tensors
-from loaders.columns import Columns, Ints, as_list
+from loaders.columns import Columns, as_list
 from loaders.dataset import ManifestDataset
-from loaders.errors import RowError, ShardcatError, reason
+from loaders.errors import ShardcatError
+from loaders.feeding.recovery import StepReader
 from loaders.feeding.seeding import seeded
 from loaders.feeding.sequences import as_sequences, pack
-from loaders.fileset import UnreadableError
 from loaders.order.permutation import key_from
 from loaders.order.plan import Options, Plan, Step
 from loaders.order.rules import Blocks, Pack
 from loaders.rows import Rows
 from loaders.trimming import TrimPadding
-
-_RETRY_SECONDS = (0.1, 0.5, 2.0)
-_SUBSTITUTES = 32
 
 
 @dataclass(slots=True)
@@ -99,14 +96,17 @@ class Maker:
     def _finished(
         self, rows: Rows, steps: list[Step], parts: list[Columns | None]
     ) -> Iterator[Made]:
-        for step, columns in zip(steps, parts, strict=True):
-            bad: list[tuple[int, str]] = []
+        plan = self._own_plan if self._replace else None
+        for step, shared in zip(steps, parts, strict=True):
+            reader = StepReader(rows, step, self._key(rows, step), plan)
             try:
-                batch = self._batch(rows, step, columns, bad)
+                batch = (
+                    self._packed(reader, self._pack) if self._pack else self._batch(reader, shared)
+                )
             except Exception as error:
-                yield Made(None, error, bad)
+                yield Made(None, error, reader.bad)
                 return
-            yield Made(batch, None, bad)
+            yield Made(batch, None, reader.bad)
             del batch
 
     def _read_together(self, rows: Rows, steps: list[Step]) -> list[Columns | None]:
@@ -127,12 +127,8 @@ class Maker:
         bounds = pairwise(accumulate((len(step.positions) for step in steps), initial=0))
         return [{name: c[start:end] for name, c in columns.items()} for start, end in bounds]
 
-    def _batch(
-        self, rows: Rows, step: Step, shared: Columns | None, bad: list[tuple[int, str]]
-    ) -> Any:
-        if self._pack:
-            return self._packed(rows, step, self._pack, bad)
-        columns = shared or self._read_or_replace(rows, step, bad)
+    def _batch(self, reader: StepReader, shared: Columns | None) -> Any:
+        rows, step, columns = reader.rows, reader.step, shared or reader.columns()
         if self._may_pad:
             columns["is_padding"] = np.full(len(step.positions), step.is_padding)
         if not self.runs_python:
@@ -140,53 +136,25 @@ class Maker:
                 columns = self._collate_fn.trim(columns)
             return tensors.to_batch(columns, rows.tensor_names, own=shared is not None)
         with self._seeded(step):
-            items = self._items(rows, step, columns, bad)
+            items = reader.items(columns, self._transform)
             batch = self._collate_fn(items) if self._collate_fn else tensors.collate(items, columns)
         if self._may_pad and isinstance(batch, dict) and not self._collate_fn:
             batch.setdefault("is_padding", torch.full((len(items),), step.is_padding))
         return batch
 
-    def _items(
-        self, rows: Rows, step: Step, columns: Columns, bad: list[tuple[int, str]]
-    ) -> list[Any]:
-        items = tensors.to_rows(columns, rows.tensor_names)
-        if not self._replace or self._transform is None:
-            return tensors.transformed(items, self._transform)
-
-        def transformed(row: dict[str, Any], position: int) -> Any:
-            try:
-                return tensors.transformed([row], self._transform)[0]
-            except ShardcatError as error:  # That is how a transform says that a row is bad.
-                raise RowError(f"{rows.where(position)}: {error}") from error
-
-        def read_again(position: int) -> Any:
-            (row,) = tensors.to_rows(
-                self._read(rows, step, np.array([position])), rows.tensor_names
-            )
-            return transformed(
-                row | ({"is_padding": step.is_padding} if self._may_pad else {}), position
-            )
-
-        for at, position in enumerate(step.positions.tolist()):
-            try:
-                items[at] = transformed(items[at], position)
-            except RowError as error:
-                items[at] = self._substitute(rows, step, position, error, read_again, bad)
-        return items
-
-    def _packed(self, rows: Rows, step: Step, rule: Pack, bad: list[tuple[int, str]]) -> Any:
+    def _packed(self, reader: StepReader, rule: Pack) -> Any:
+        rows, step, columns = reader.rows, reader.step, reader.columns()
         assert step.documents is not None
-        columns = self._read_or_replace(rows, step, bad)
         ids = rows.manifest.numbers(step.positions, "sample_id")
         with self._seeded(step) if self.runs_python else nullcontext():
             if self._transform is not None:
                 lists = [
                     tensors.to_array(item[rule.column])
-                    for item in self._items(rows, step, columns, bad)
+                    for item in reader.items(columns, self._transform)
                 ]
             else:
                 lists = as_list(columns[rule.column])
-            replaced = np.isin(step.positions, [position for position, _ in bad])
+            replaced = np.isin(step.positions, [position for position, _ in reader.bad])
             packed = pack(
                 lists,
                 step.documents,
@@ -205,59 +173,10 @@ class Maker:
             key_from(self._options.seed, step.epoch, "references") if rows.follows_references else 0
         )
 
-    def _read(self, rows: Rows, step: Step, positions: Ints) -> Columns:
-        key = self._key(rows, step)
-        for pause in (*_RETRY_SECONDS, None):
-            try:
-                return rows.read(positions, key)
-            except (UnreadableError, OSError) as error:
-                if pause is not None:
-                    time.sleep(pause)
-                elif isinstance(error, OSError):
-                    raise UnreadableError(
-                        f"Cannot read {error.filename or 'a shard'}: {reason(error)}. "
-                        "Check its disk."
-                    ) from error
-                else:
-                    raise
-        raise AssertionError
-
-    def _read_or_replace(self, rows: Rows, step: Step, bad: list[tuple[int, str]]) -> Columns:
-        try:
-            return self._read(rows, step, step.positions)
-        except RowError:
-            if not self._replace:
-                raise
-
-        def readable(position: int) -> int:
-            self._read(rows, step, np.array([position]))
-            return position
-
-        positions = step.positions.copy()
-        for at, position in enumerate(positions.tolist()):
-            try:
-                readable(position)
-            except RowError as error:
-                positions[at] = self._substitute(rows, step, position, error, readable, bad)
-        return self._read(rows, step, positions)
-
-    def _substitute(
-        self,
-        rows: Rows,
-        step: Step,
-        position: int,
-        error: RowError,
-        use: Callable[[int], Any],
-        bad: list[tuple[int, str]],
-    ) -> Any:
-        """What `use` gives for the first of a bad row's substitutes that it accepts."""
-        self._plan = self._plan or Plan(rows.manifest, self._options)
-        for attempt in range(_SUBSTITUTES):
-            with suppress(RowError):
-                result = use(self._plan.substitute(step.epoch, position, attempt))
-                bad.append((position, str(error)))
-                return result
-        raise RowError(f"{error} No readable substitute was found in its group either.") from error
+    def _own_plan(self) -> Plan:
+        """A worker makes its own when it first needs a substitute."""
+        self._plan = self._plan or Plan(self._dataset._rows.manifest, self._options)
+        return self._plan
 
     def _seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded(
