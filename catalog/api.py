@@ -25,7 +25,6 @@ from catalog.selection.mix import MixReport, mix
 from catalog.selection.options import Selection, Weights, split_list
 from catalog.selection.select import SelectReport, select, selection_script
 from catalog.shell import run_shell
-from catalog.showing import describe_catalog, describe_manifest
 from catalog.store import Connection
 from catalog.verifying import VerifyReport, manifest_tasks, verify
 from loaders import paths as urls
@@ -299,11 +298,52 @@ class Catalog:
 
     def show(self, manifest: PathLike | None = None) -> dict[str, Any]:
         """What the catalog holds, or a manifest, as `catalog show --json` prints it."""
-        return (
-            describe_catalog(self.path)
-            if manifest is None
-            else describe_manifest(Manifest(manifest))
-        )
+        from catalog.inspecting.listing import workspace
+        from catalog.showing import describe_catalog, describe_manifest
+
+        if manifest is None:
+            return describe_catalog(self.path)
+        with workspace(self.path) as space:
+            return describe_manifest(space, Manifest(manifest))
+
+    def diff(self, a: PathLike, b: PathLike) -> dict[str, Any]:
+        """The rows added, removed and shared from `a` to `b`, as `catalog diff --json` prints."""
+        from catalog.inspecting.diff import diff
+        from catalog.inspecting.listing import workspace
+
+        with workspace(self.path) as space:
+            return diff(space, Manifest(a), Manifest(b))
+
+    def report(
+        self,
+        manifest: PathLike | None = None,
+        *,
+        output: PathLike,
+        gallery: int = 12,
+        seed: int = 0,
+    ) -> None:
+        """Write one HTML page on the catalog, or on a manifest beside its corpus."""
+        from catalog.report.page import write_report
+
+        opened = None if manifest is None else Manifest(manifest)
+        write_report(self.path, opened, urls.absolute(output), gallery, operator.index(seed))
+
+    def trace(
+        self,
+        manifest: PathLike,
+        state: PathLike | Mapping[str, Any],
+        *,
+        step: int | None = None,
+        sample: int | None = None,
+        world_size: int = 1,
+    ) -> list[dict[str, Any]]:
+        """The rows of a `step`, or each time that a `sample` comes. It needs no catalog.
+
+        `state` is a loader's `state_dict()`, or a JSON file of it.
+        """
+        from catalog.inspecting.trace import trace
+
+        return trace(Manifest(manifest), state, step, sample, world_size)
 
     def shell(self, *arguments: str, read_only: bool = False) -> int:
         """Run the DuckDB shell on the catalog, and return its exit status."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from catalog.cli import building, choosing, demo, looking, upkeep
+from catalog.cli import building, choosing, demo, inspecting, looking, showing, upkeep
 from catalog.cli.printing import printable
 from loaders.errors import ShardcatError, UsageError
 
@@ -55,7 +55,8 @@ def commands() -> None:
 
 for _command in (
     *(demo.demo, building.build, building.annotate, looking.query),
-    *(choosing.select, choosing.mix, choosing.export, looking.show),
+    *(choosing.select, choosing.mix, choosing.export),
+    *(showing.show, inspecting.report, inspecting.diff, inspecting.trace),
     *(upkeep.verify, upkeep.cache, looking.shell, building.drop),
 ):
     commands.add_command(_command)

@@ -1,16 +1,15 @@
-"""The commands that read the catalog."""
+"""The commands that run SQL on the catalog."""
 
-import json
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import click
 
 from catalog import querying
 from catalog.api import Catalog
 from catalog.cli import options, results
-from catalog.cli.printing import print_table, printable, say
+from catalog.cli.printing import say
 from loaders.errors import UsageError
-from loaders.units import plural, show_size
+from loaders.units import plural
 
 
 @click.command()
@@ -61,62 +60,6 @@ def _sql(sql: str | None, file: BinaryIO | None) -> str:
         return file.read().decode("utf-8-sig")
     except UnicodeError:
         raise UsageError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-@click.command()
-@click.argument("manifest", required=False)
-@options.as_json
-@options.db
-def show(catalog: Catalog, manifest: str | None, as_json: bool) -> None:
-    """Describe the catalog's datasets, or a manifest.
-
-    \b
-    Example:
-      catalog show
-      catalog show train.manifest --json
-    """
-    facts = catalog.show(manifest)
-    if as_json:
-        click.echo(json.dumps(facts, indent=2))
-    elif manifest is None:
-        _print_catalog(facts)
-    else:
-        _print_manifest(facts)
-
-
-def _print_catalog(facts: dict[str, Any]) -> None:
-    rows = []
-    for d in facts["datasets"]:
-        counts = d["shards"], d["rows"], "" if d["tokens"] is None else d["tokens"]
-        rows.append([d["name"], ", ".join(d["formats"]), *counts, show_size(d["bytes"]), d["root"]])
-    print_table(["dataset", "format", "shards", "rows", "tokens", "size", "root"], rows)
-    for dataset in facts["datasets"]:
-        say()
-        print_table(
-            [f"column of {dataset['name']}", "type", "in SQL as", "from"],
-            [
-                [c["name"], c["type"], c["sql_name"], c["from"] or "shard"]
-                for c in dataset["columns"]
-            ],
-        )
-        if dataset["bad_shards"]:
-            say(f"{plural(dataset['bad_shards'], 'bad shard')}: see the view bad_shards.")
-
-
-def _print_manifest(facts: dict[str, Any]) -> None:
-    tokens = "" if facts["tokens"] is None else f", {plural(facts['tokens'], 'token')}"
-    rows, shards = plural(facts["rows"], "row"), plural(facts["shards"], "shard")
-    say(f"{facts['manifest']}: {rows}{tokens} from {shards}")
-    say(f"Columns: {', '.join(facts['columns'])}")
-    say(f"Fingerprint: {facts['fingerprint']}")
-    say()
-    print_table(
-        ["dataset", "rows", "root"],
-        [[name, count, facts["roots"][name]] for name, count in facts["datasets"].items()],
-    )
-    say()
-    say(f"Made by: {facts['command']}")
-    click.echo(printable(facts["sql"], keep="\n"))
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

@@ -1,0 +1,1 @@
+"""Count, compare and trace the rows of manifests, without reading their payload."""

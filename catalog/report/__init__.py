@@ -1,0 +1,1 @@
+"""`catalog report`: one HTML page that needs nothing else."""
