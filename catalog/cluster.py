@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -72,6 +73,9 @@ def map_on_cluster(
 def _connect(address: str) -> tuple[Any, bool]:
     """Ray, and whether it was connected here rather than by the caller's program."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        # Despite its name, this keeps Ray on loopback on every system. It is read at import.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         import ray
     except ImportError:
@@ -80,12 +84,24 @@ def _connect(address: str) -> tuple[Any, bool]:
         return ray, False
     try:
         own = {"include_dashboard": False} if address == "local" else {}
-        ray.init(address, log_to_driver=False, logging_level="ERROR", **own)
+        with without_api_server():
+            ray.init(address, log_to_driver=False, logging_level="ERROR", **own)
     except (OSError, ValueError, RuntimeError) as error:
         raise ShardcatError(
             f"Cannot reach Ray at {address}: {reason(error)}. Check --ray."
         ) from error
     return ray, True
+
+
+def without_api_server() -> AbstractContextManager[object]:
+    """A head node started in this block has no API server, which tasks do not need.
+
+    It asks cloud metadata addresses where it is, even with the dashboard and usage statistics
+    off, and Ray has no setting to leave it out.
+    """
+    from unittest import mock
+
+    return mock.patch("ray._private.node.Node.start_api_server", create=True)
 
 
 def _run(
