@@ -17,6 +17,7 @@ from catalog.store import Connection
 from loaders.columns import is_number
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
+from loaders.manifest.header import SOURCE
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Workspace:
             own.remove("tokens")
         labels = [label for label in ("dataset", "source") if label not in own]
         own.update(labels)
-        borrowed = set(self.catalog_columns(datasets_of(manifest))).intersection(wanted) - own
+        datasets = datasets_of(manifest)
+        borrowed = set(self.catalog_columns(datasets)).intersection(wanted) - own
         if borrowed:
             try:
                 table = joined.translated_table(self.connection, manifest)
@@ -73,24 +75,29 @@ class Workspace:
                     ", ".join(sorted(borrowed)),
                 )
                 borrowed = set()
+        constants = {} if "tokens" in own | borrowed else {"tokens": "NULL::BIGINT"}
         for label in labels:
+            if len(datasets) == 1 and (label == "dataset" or SOURCE not in manifest.schema.names):
+                constants[label] = literal(datasets[0])  # Text in every row would slow the join.
+                continue
             codes, values = manifest.label_codes(label, positions)
             coded = pa.DictionaryArray.from_arrays(codes.astype(np.int32), pa.array(values))
             table = table.append_column(label, coded)
         self.connection.register(f"{name}_rows", table.append_column("@position", [positions]))
         found = [column for column in wanted if column in own | borrowed]
-        columns = [f"{'m' if column in own else 's'}.{quoted(column)}" for column in found]
+        columns = (f", {'m' if c in own else 's'}.{quoted(c)}" for c in found if c not in constants)
         self.connection.execute(
             script(
                 "inspect/listing",
                 storage="TABLE" if borrowed else "VIEW",
                 name=name,
-                columns=", ".join(columns + ["NULL::BIGINT AS tokens"] * ("tokens" not in found)),
+                columns="".join(columns),
                 manifest=f"{name}_rows",
                 join="JOIN samples s ON s.sample_id = m.sample_id" if borrowed else "",
             )
         )
-        return self._counted(name, found)
+        added = "".join(f", {value} AS {column}" for column, value in constants.items())
+        return self._counted(f"(SELECT *{added} FROM {name})", found)
 
     def _counted(self, table: str, columns: list[str]) -> Listing:
         totals = self.connection.sql(f"SELECT count(*), sum(tokens)::BIGINT FROM {table}")

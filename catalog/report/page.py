@@ -57,8 +57,7 @@ def _corpus_page(space: Workspace) -> dict[str, Any]:
     shards, size = totals.fetchall()[0]
     figures = [("Rows", charts.short(corpus.rows), plural(len(space.datasets), "dataset"))]
     if corpus.tokens:
-        mean = charts.short(corpus.tokens / corpus.rows)
-        figures.append(("Tokens", charts.short(corpus.tokens), f"{mean} a row"))
+        figures.append(("Tokens", charts.short(corpus.tokens), f"{corpus.tokens:,} in all"))
     figures.append(("Shards", f"{shards:,}", show_size(size)))
     panels = _panels(connection, [corpus], [*facets_of(), *categories], scales, "rows", False)
     return panels | {"figures": figures, "facts": None, "mixture": []}

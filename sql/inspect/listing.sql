@@ -2,5 +2,5 @@
 -- Takes: storage, name, columns, manifest (an Arrow table with "@position") and join.
 
 CREATE TEMP {storage} {name} AS
-SELECT m."@position", {columns}
+SELECT m."@position"{columns}
 FROM {manifest} m {join};
