@@ -32,20 +32,26 @@ def cache_command(
 
 
 def _warm(manifest: Manifest, columns: Sequence[str] | None, cache: Cache) -> None:
-    """Read one of the manifest's rows from each cached piece that it touches."""
+    """Read one of the manifest's rows from each cached piece, and fetch dense remote shards."""
     # Imported here, so that other commands do not pay for Pillow and the read path.
     from loaders.images import Decoder
+    from loaders.remote.spans import RemoteSpans
     from loaders.rows import Rows
 
     rows = Rows(manifest, columns, Decoder("bytes"))
-    if (needed := rows.cache_bytes()) > cache.limit:
+    spans = RemoteSpans(rows.context)
+    if (needed := rows.cache_bytes() + spans.dense_bytes) > cache.limit:
         raise ShardcatError(
             f"{manifest.path} needs about {show_size(needed)} of cache, and the limit is "
             f"{show_size(cache.limit)}. Raise SHARDCAT_CACHE_LIMIT, or name fewer --columns."
         )
     positions = rows.one_position_per_piece()
     rounds = np.array_split(positions, -(-len(positions) // _PIECES_AT_ONCE) or 1)
-    with progress_bar("Warming the cache", len(rounds)) as step:
+    dense = np.flatnonzero(spans.dense).tolist()
+    with progress_bar("Warming the cache", len(rounds) + len(dense)) as step:
+        for index in dense:
+            spans.warm(index)
+            step()
         for some in rounds if len(positions) else ():
             rows.read(some)
             step()

@@ -110,10 +110,13 @@ class Cache:
         self._allowance -= added
         if self._allowance > 0:
             return
+        self._allowance = self.limit // 1024  # For other threads, while this one lists.
         entries = sorted(self._entries(), key=lambda entry: entry[1].st_mtime_ns)
         used = sum(status.st_size for _, status in entries)
+        # A full cache of small entries makes some room, or it would list again for the next one.
+        goal = self.limit - (self.limit // 16 if len(entries) > 256 else 0)
         for path, status in entries:
-            if (used > self.limit or path.suffix == ".partial") and _evict(path):
+            if (used > goal or path.suffix == ".partial") and _evict(path):
                 used -= status.st_size
         self._allowance = (self.limit - used) // 64
 

@@ -46,6 +46,8 @@ class Entry:
 
     def _check(self, cache: Cache, trust_time: bool) -> Stamp:
         path, then = self.file.path, self.stamp
+        if self.format == "images" and paths.is_url(path):
+            return self._check_folder(trust_time)  # A store has no folders to look up.
         try:
             now = storage.stat(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -57,7 +59,10 @@ class Entry:
             return self._check_folder(trust_time)
 
         def same_hash() -> bool:
-            return storage.stamp(path, not then.hash.startswith(storage.TAGGED)).hash == then.hash
+            is_tag = then.hash.startswith(storage.TAGGED)
+            if is_tag and not paths.is_url(path):
+                return storage.has_tag(path, then.hash.removeprefix(storage.TAGGED))
+            return storage.stamp(path, not is_tag).hash == then.hash
 
         if now.size != then.size:
             raise self._changed(f"it had {then.size:,} bytes and has {now.size:,}")
@@ -71,7 +76,8 @@ class Entry:
         elif not now.looks_like(then) and not cache.once(
             storage.digest(path, now, then), same_hash
         ):
-            raise self._changed("its content differs")
+            by_tag = then.hash.startswith(storage.TAGGED)
+            raise self._changed("it does not match its ETag" if by_tag else "its content differs")
         return now
 
     def _check_folder(self, trust_time: bool) -> Stamp:
@@ -120,6 +126,12 @@ class Entry:
         self, piece: int, fields: Fields, cache: Cache
     ) -> tuple[list[pa.RecordBatch], int, bool]:
         """A piece's mapped batches, the cache bytes they pin, and whether it was ready to map."""
+        with objects.remembering():  # So the version of an object that is read is the one checked.
+            return self._open_piece(piece, fields, cache)
+
+    def _open_piece(
+        self, piece: int, fields: Fields, cache: Cache
+    ) -> tuple[list[pa.RecordBatch], int, bool]:
         now, file = self.check(cache), self.file
         if not self.cached:
             return list(self.piece_batches(piece, fields)), 0, True
@@ -143,9 +155,8 @@ def reading(path: str, format_name: str) -> Iterator[None]:
         if isinstance(error, ShardcatError):
             raise
         if getattr(error, "errno", None):
-            raise UnreadableError(
-                f"Cannot read {path}: {reason(error)}. Check the file and its disk."
-            ) from error
+            what = "the URL and the store" if paths.is_url(path) else "the file and its disk"
+            raise UnreadableError(f"Cannot read {path}: {reason(error)}. Check {what}.") from error
         raise ShardcatError(
             f"{path} cannot be read as {format_name}: {reason(error)}. Repair or replace the file."
         ) from error

@@ -37,13 +37,20 @@ def locate(
     for name in places.keys() - recorded.keys():
         raise unknown("root", name, "The manifest", recorded)
     found = {}
-    for root in roots:
+    for root in (root for root in roots if root.name not in places):
         guesses = [paths.resolve(folder, root.relative)]
         if root.dataset in places:
             step = paths.relative(root.path, recorded[root.dataset])
             guesses.insert(0, paths.resolve(places[root.dataset], step))
         found[root.name] = root.path
         if guesses != [root.path] and (file := witness(root.name)) is not None:
-            present = (guess for guess in guesses if storage.exists(os.path.join(guess, file)))
+            present = (guess for guess in guesses if _is_there(os.path.join(guess, file)))
             found[root.name] = next(present, root.path)
     return found | places
+
+
+def _is_there(path: str) -> bool:
+    try:
+        return storage.exists(path)
+    except OSError:
+        return False  # A guess may be in a part of a store that is closed to us.

@@ -1,5 +1,6 @@
 """The seam that every byte of a shard comes through, and the stamps that detect change."""
 
+import hashlib
 import io
 import os
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ WHOLE_HASH_BYTES = 8 << 20
 TAGGED = "etag:"
 """Starts the hash of an object, which is its store's tag."""
 
+# The part sizes of the AWS tools, obstore, MinIO, pyarrow, s3cmd, s5cmd and others.
+_UPLOAD_PARTS = tuple(size << 20 for size in (8, 5, 16, 10, 15, 50, 32, 64, 100, 128))
 _SAMPLES = 64
 _SAMPLE_BYTES = 16 << 10
 
@@ -60,6 +63,27 @@ def stamp(path: str, by_content: bool = False) -> Stamp:
                 file.seek((now.size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
                 digest.update(file.read(_SAMPLE_BYTES))
     return Stamp(now.size, now.mtime_ns, digest.hexdigest())
+
+
+def has_tag(path: str, tag: str) -> bool:
+    """Whether a local file is a copy of the object with this ETag. It reads the whole file.
+
+    S3 gives the MD5 of the content, or the MD5 of its parts' MD5s and their number.
+    """
+    md5, _, count = tag.partition("-")
+    content = memoryview(map_file(path))
+    if not count:
+        return _md5(content).hex() == md5
+    cuts = (range(0, len(content), size) for size in _UPLOAD_PARTS)
+    return any(
+        _md5(b"".join(_md5(content[at : at + cut.step]) for at in cut)).hex() == md5
+        for cut in cuts
+        if str(len(cut)) == count
+    )
+
+
+def _md5(content: bytes | memoryview) -> bytes:
+    return hashlib.md5(content, usedforsecurity=False).digest()
 
 
 def digest(*parts: object) -> str:

@@ -30,6 +30,11 @@ def scan(file: File) -> Iterator[Chunk]:
         yield empty_chunk(parquet.schema_arrow)
         _note_wrapped_times(file, parquet)
         unread = _remote_payload(file, parquet)
+        file.warnings += [
+            f"{name}_length is NULL, because {name!r} is not fetched from remote Parquet to "
+            "index it. For its lengths, use `catalog annotate`."
+            for name in unread
+        ]
         wanted = [name for name in parquet.schema_arrow.names if name not in unread]
         for group in range(parquet.num_row_groups):
             if piece_bytes >= _PIECE_BYTES and parquet.metadata.row_group(group).num_rows:

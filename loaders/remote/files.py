@@ -15,6 +15,7 @@ from loaders.remote.stores import Version, call
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
+_SMALL_BYTES = 64 << 10
 
 _listings: ContextVar[dict[str, Any] | None] = ContextVar("listings", default=None)
 
@@ -22,7 +23,7 @@ _listings: ContextVar[dict[str, Any] | None] = ContextVar("listings", default=No
 @contextmanager
 def remembering() -> Iterator[None]:
     """Within the block, an object or folder is asked about once, and a listing answers for all."""
-    token = _listings.set({})
+    token = _listings.set({} if (outer := _listings.get()) is None else outer)
     try:
         yield
     finally:
@@ -68,6 +69,16 @@ def get(url: str, version: Version, start: int, end: int) -> bytes:
     end = min(end, version.size)
     if start >= end:
         return b""
+    known = _listings.get()
+    if known is None or version.size > _SMALL_BYTES:
+        return _get(url, version, start, end)
+    # A scan looks at a file several times, and a request costs more than a small object does.
+    if known.get("last", ())[:2] != (url, version):
+        known["last"] = url, version, _get(url, version, 0, version.size)
+    return bytes(known["last"][2][start:end])
+
+
+def _get(url: str, version: Version, start: int, end: int) -> bytes:
     content = call(url, lambda store, key: store.get(key, start, end, version.tag))
     if len(content) != end - start:
         raise OSError(errno.EIO, "the server sent only part of a range", url)
@@ -91,6 +102,11 @@ class RangeFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._version.size)[whence]
         return self._position
 
+    def readall(self) -> bytes:
+        content = get(self._url, self._version, self._position, self._version.size)
+        self._position += len(content)
+        return content
+
     def readinto(self, buffer: Any) -> int:
         start, held = self._position, len(self._held)
         if not 0 <= start - self._start < held or not self._ahead:
@@ -112,6 +128,7 @@ def download(url: str, folder: os.PathLike[str]) -> BinaryIO:
         if os.pwrite(copy.fileno(), content, start) != len(content):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(folder))
 
+    starts = range(0, version.size, _PART_BYTES)
     with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
-        list(pool.map(fetch, range(0, version.size, _PART_BYTES)))
+        list((pool.map if len(starts) > 1 else map)(fetch, starts))
     return copy

@@ -26,6 +26,7 @@ _REQUESTS_AT_ONCE = 16
 _GAP_BYTES = 4096
 _DENSE_SHARE = 0.5
 _SMALLEST_SEGMENT, _LARGEST_SEGMENT = 16 << 10, 4 << 20
+_KEPT_SEGMENT = 1 << 20  # Where the cache can hold them all.
 
 Range: TypeAlias = tuple[int, int, int]
 """A file's index, a start and an end."""
@@ -37,16 +38,17 @@ class RemoteSpans:
         self._versions: dict[int, Version] = {}
         fileset = context.files
         sizes = fileset.table["size"].to_numpy()
-        self._dense = fileset.remote & (fileset.uses >= _DENSE_SHARE * np.maximum(fileset.rows, 1))
-        self._dense_bytes = int(sizes[self._dense].sum())
-        self._row_bytes = self._dense_bytes / max(int(fileset.rows[self._dense].sum()), 1)
+        is_dense = fileset.uses >= _DENSE_SHARE * np.maximum(fileset.rows, 1)
+        self.dense = fileset.remote & ~fileset.cached & is_dense
+        self.dense_bytes = int(sizes[self.dense].sum())
+        self._row_bytes = self.dense_bytes / max(int(fileset.rows[self.dense].sum()), 1)
 
     def _segment_bytes(self) -> int:
         """0 if segments would be evicted before the rest of their rows are wanted."""
-        if not self._dense_bytes:
+        if not self.dense_bytes:
             return 0
-        if self._dense_bytes <= self._context.cache.limit:
-            return 1 << 20
+        if self.dense_bytes <= self._context.cache.limit:
+            return _KEPT_SEGMENT
         # Each run of rows wastes about one segment at its ends.
         run, window = self._context.locality
         size = min(run * self._row_bytes / 20, self._context.cache.limit / 256, _LARGEST_SEGMENT)
@@ -62,7 +64,7 @@ class RemoteSpans:
                 (file, a, a + size) for a in range(start - start % size, end, size)
             ]
             for file, start, end in rows
-            if size and self._dense[file]
+            if size and self.dense[file]
         }
         jobs: dict[Range, Callable[[Range], bytes | pa.Buffer]] = {
             segment: self._cached for segments in covers.values() for segment in segments
@@ -78,6 +80,14 @@ class RemoteSpans:
             )
             for row in rows
         ]
+
+    def warm(self, index: int) -> None:
+        """Put all of a dense file in the cache, which must have room for `dense_bytes`."""
+        size = self._context.files.entry(index).stamp.size
+        segments = ((index, at, at + _KEPT_SEGMENT) for at in range(0, size, _KEPT_SEGMENT))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            for _ in pool.map(self._cached, segments):
+                pass
 
     def _fetch(self, wanted: Range) -> bytes:
         index, start, end = wanted

@@ -8,6 +8,7 @@ import errno
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -25,7 +26,22 @@ Result = TypeVar("Result")
 
 _OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
 _RETRIES = 8
-_obstore_process: int | None = None
+_CREDENTIALS = (
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+)
+_obstore_may_hang = False
+
+
+def _note_fork() -> None:
+    """obstore's threads do not survive a fork, and a child that used it would hang."""
+    global _obstore_may_hang
+    _obstore_may_hang = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @dataclass(frozen=True)
@@ -69,7 +85,7 @@ def _as_os_error(error: Exception, url: str) -> OSError:
     if kind == "PreconditionError" or getattr(error, "errno", None) == errno.ESTALE:
         return OSError(errno.ESTALE, "it has been replaced", url)
     status = re.search(r"status(?: code)?:? (\d{3})", text, re.IGNORECASE)
-    if re.search("PermissionDenied|Unauthenticated", kind) or (
+    if re.search("PermissionDenied|Unauthenticated|ACCESS_DENIED", kind + text) or (
         status and status[1] in ("401", "403")
     ):
         return PermissionError(
@@ -85,15 +101,14 @@ def _as_os_error(error: Exception, url: str) -> OSError:
 
 @lru_cache(maxsize=64)
 def _store(home: str, process: int, settings: int) -> Store:
-    global _obstore_process
     scheme = home.partition(":")[0]
+    if scheme in ("s3", "s3a"):
+        _need_credentials(home)
     try:
         if scheme not in _OBSTORE_SCHEMES:
             return _ArrowStore(home)
-        # obstore's threads do not survive a fork, and a child that used it would hang.
-        if _obstore_process in (None, process):
-            store, _obstore_process = _ObStore(home), process
-            return store
+        if not _obstore_may_hang:
+            return _ObStore(home)
         if scheme == "s3":
             return _ArrowStore(home)
     except ImportError as error:
@@ -105,6 +120,22 @@ def _store(home: str, process: int, settings: int) -> Store:
         f"{home} cannot be read in a process that was forked after reading it. "
         "Start workers with multiprocessing_context='spawn'."
     )
+
+
+def _need_credentials(home: str) -> None:
+    """obstore falls back on the instance metadata service even where that is turned off."""
+    if not _is_true("AWS_EC2_METADATA_DISABLED") or _is_true("AWS_SKIP_SIGNATURE"):
+        return
+    if not any(all(map(os.environ.get, names)) for names in _CREDENTIALS):
+        raise ShardcatError(
+            f"There are no credentials for {home}, and AWS_EC2_METADATA_DISABLED is true. Set "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or for a public bucket "
+            "AWS_SKIP_SIGNATURE=true."
+        )
+
+
+def _is_true(name: str) -> bool:
+    return os.environ.get(name, "").lower() == "true"
 
 
 def _endpoint() -> str:
@@ -134,6 +165,8 @@ class _ObStore:
                 "retry_timeout": timedelta(minutes=3),
             },
         }
+        if home.startswith("s3") and _endpoint():
+            options["endpoint"] = _endpoint()
         self._store = from_url(home, **options)
 
     def head(self, key: str) -> Version:
@@ -170,7 +203,10 @@ class _ArrowStore:
             retries = fs.AwsStandardS3RetryStrategy(_retries() + 1)
             # pyarrow does not read the endpoint from the environment, and would go to Amazon.
             self._system = fs.S3FileSystem(
-                region=region, endpoint_override=_endpoint() or None, retry_strategy=retries
+                region=region,
+                endpoint_override=_endpoint() or None,
+                retry_strategy=retries,
+                anonymous=_is_true("AWS_SKIP_SIGNATURE"),
             )
         else:
             import fsspec
