@@ -26,7 +26,7 @@ class Cache:
         self.folder = Path(chosen or f"/var/tmp/shardcat-{os.getuid()}").expanduser().absolute()
         self._private = not chosen
         self._limit = size_setting("SHARDCAT_CACHE_LIMIT")
-        self._allowance = 0
+        self._allowance = self._stride = 0
 
     @property
     def limit(self) -> int:
@@ -110,15 +110,16 @@ class Cache:
         self._allowance -= added
         if self._allowance > 0:
             return
-        self._allowance = self.limit // 1024  # For other threads, while this one lists.
+        self._allowance = self._stride  # For other threads, while this one lists.
         entries = sorted(self._entries(), key=lambda entry: entry[1].st_mtime_ns)
         used = sum(status.st_size for _, status in entries)
         # A full cache of small entries makes some room, or it would list again for the next one.
-        goal = self.limit - (self.limit // 16 if len(entries) > 256 else 0)
+        room = self.limit // 16 if len(entries) > 256 else 0
+        self._stride = max(room // 64, min(room // 2, 1 << 20))
         for path, status in entries:
-            if (used > goal or path.suffix == ".partial") and _evict(path):
+            if (used > self.limit - room or path.suffix == ".partial") and _evict(path):
                 used -= status.st_size
-        self._allowance = (self.limit - used) // 64
+        self._allowance = max((self.limit - used) // 64, self._stride)
 
 
 def _evict(path: Path) -> bool:
