@@ -59,7 +59,9 @@ def diff(catalog: Catalog, a: str, b: str, as_json: bool) -> None:
         ["", "rows", "distinct samples"],
         [[kind, facts[kind], facts["samples"][kind]] for kind in ("added", "removed", "shared")],
     )
-    unit = "token" if facts["a"]["tokens"] and facts["b"]["tokens"] else "row"
+    # Shares of tokens would hide a dataset that has no token counts.
+    datasets = (entry[side] for entry in facts["by"]["dataset"] for side in "ab")
+    unit = "token" if all(d["tokens"] for d in datasets if d["rows"]) else "row"
     share = f"{unit}_share"
     for column, entries in informative(facts["by"]).items():
         rows = []

@@ -1,10 +1,10 @@
 """`catalog show`."""
 
 import json
-import statistics
 from typing import Any
 
 import click
+import numpy as np
 
 from catalog.api import Catalog
 from catalog.cli import options
@@ -63,7 +63,7 @@ def _print_manifest(facts: dict[str, Any]) -> None:
     else:
         say("Repeats: none")
     shares = [shard["share"] for shard in facts["shard_use"]]
-    low, middle, high = min(shares), statistics.median(shares), max(shares)
+    low, middle, high = min(shares), np.median(shares), max(shares)
     say(f"Read of each shard: {low:.1%} to {high:.1%}, median {middle:.1%}")
     cache = f"{show_size(facts['cache_bytes'])}, with a limit of {show_size(facts['cache_limit'])}"
     say(f"Cache needed: {cache if facts['cache_bytes'] else 'none'}")
