@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -97,6 +97,11 @@ def _claimant(file: Path) -> str:
         if holder := file.read_text(errors="replace"):
             return holder
     return "another process"
+
+
+def in_memory() -> AbstractContextManager[Connection]:
+    """An empty database, for queries that need no catalog."""
+    return _using(duckdb.connect(), "run a query")
 
 
 def scalar(connection: Connection, sql: str, *parameters: object) -> Any:

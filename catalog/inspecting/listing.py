@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
@@ -117,7 +116,7 @@ def workspace(db: Path, required: bool = False) -> Iterator[Workspace]:
                 raise
             log.warning("Going on without the catalog. %s", error)
         if connection is None:
-            yield Workspace(stack.enter_context(store._using(duckdb.connect(), "count rows")), {})
+            yield Workspace(stack.enter_context(store.in_memory()), {})
         else:
             yield Workspace(connection, records.load_datasets(connection, db))
 
