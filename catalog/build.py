@@ -115,7 +115,9 @@ class _Build:
         tasks, report = self._plan.tasks, self._report
         for shard, error in self._plan.errors.items():
             self._note_bad(shard, error)
-        workers = choose_workers(self._request.workers, len(tasks), sum(t.size for t in tasks))
+        in_arrow = all(task.parts[""].place.path.endswith(".parquet") for task in tasks)
+        size = sum(task.size for task in tasks)
+        workers = choose_workers(self._request.workers, len(tasks), size, in_arrow)
         with (
             closing(map_shards(_scan, ((self._rules(), t) for t in tasks), workers)) as scans,
             progress_bar(f"Scanning {report.dataset}", len(tasks)) as step,

@@ -6,9 +6,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pickle import PicklingError
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from catalog.cluster import Cluster, map_on_cluster
 from loaders.errors import ShardcatError
@@ -20,19 +21,35 @@ Result = TypeVar("Result")
 # Starting a pool takes about half a second, in which one process gets through this much.
 _POOL_BYTES = 64 << 20
 _BYTES_PER_TASK = 64 << 10
+# With smaller files the time goes to Python, and with more data a pool's start no longer shows.
+_THREADED_TASK_BYTES, _THREADED_BYTES = 1 << 20, 8 << 30
 
 
-def choose_workers(workers: Cluster | int | None, tasks: int, size: int) -> Cluster | int:
+@dataclass(frozen=True)
+class Threads:
+    """For work that is done inside Arrow, which releases the GIL. Threads start at once."""
+
+    count: int
+
+
+Workers: TypeAlias = Cluster | Threads | int
+
+
+def choose_workers(
+    workers: Cluster | int | None, tasks: int, size: int, in_arrow: bool = False
+) -> Workers:
     """The number asked for. By default one per core, or one if the work is small."""
     if isinstance(workers, Cluster):
         return workers if tasks else 1
     if workers is None:
         workers = min(cores(), 32) if size + tasks * _BYTES_PER_TASK > _POOL_BYTES else 1
+        if in_arrow and workers > 1 and _THREADED_TASK_BYTES * tasks < size < _THREADED_BYTES:
+            return Threads(workers)
     return max(1, min(workers, tasks))
 
 
 def map_shards(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: Cluster | int
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: Workers
 ) -> Generator[Result, None, None]:
     """Results in the order of `tasks`, which is consumed only a little ahead of them.
 
@@ -40,22 +57,39 @@ def map_shards(
     """
     if isinstance(workers, Cluster):
         yield from map_on_cluster(function, tasks, workers)
-        return
-    if workers == 1:
+    elif isinstance(workers, Threads):
+        threads = ThreadPoolExecutor(workers.count)
+        try:
+            yield from _in_order(threads, function, tasks, workers.count)
+        finally:
+            threads.shutdown(cancel_futures=True)
+    elif workers == 1:
         yield from map(function, tasks)
-        return
+    else:
+        yield from _in_processes(function, tasks, workers)
+
+
+def _in_order(
+    pool: Executor, function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Generator[Result, None, None]:
+    running: deque[Future[Result]] = deque()
+    for task in tasks:
+        running.append(pool.submit(function, task))
+        if len(running) >= 3 * workers:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+def _in_processes(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Generator[Result, None, None]:
     # Unlike multiprocessing, loky neither forks a threaded process nor reruns the user's script.
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(workers, initializer=_serve, initargs=(os.getpid(),))
-    running: deque[Future[Result]] = deque()
     try:
-        for task in tasks:
-            running.append(pool.submit(function, task))
-            if len(running) >= 3 * workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        yield from _in_order(pool, function, tasks, workers)
     except BrokenExecutor as error:
         raise ShardcatError(
             "A worker process died, perhaps for lack of memory. Finished shards are kept: "

@@ -14,7 +14,7 @@ from support import (
     write_parquet,
 )
 
-from catalog import Catalog
+from catalog import Catalog, parallel
 
 
 def test_parallel_build_equals_serial_build():
@@ -74,3 +74,16 @@ def test_db_option_wins_over_the_environment(monkeypatch):
     assert column(Catalog("environment.duckdb"), "SELECT dataset FROM datasets") == ["a"]
     assert column(Catalog("option.duckdb"), "SELECT dataset FROM datasets") == ["b"]
     assert not Path("catalog.duckdb").exists()
+
+
+def test_parquet_scanned_on_threads_equals_a_serial_build(cat, monkeypatch):
+    for shard in range(5):
+        write_parquet(f"data/s{shard}.parquet", {"n": [shard, None], "text": ["x" * 999] * 2})
+    serial = Catalog("serial.duckdb")
+    serial.build("data", workers=1)
+    monkeypatch.setattr(parallel, "_POOL_BYTES", 0)
+    monkeypatch.setattr(parallel, "_THREADED_TASK_BYTES", 0)
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    monkeypatch.setattr(parallel, "_in_processes", None)
+    cat.build("data")
+    assert cat.query("FROM samples ORDER BY 1") == serial.query("FROM samples ORDER BY 1")

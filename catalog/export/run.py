@@ -97,6 +97,8 @@ def _claim(
             claim = json.load(file)
     elif present - {f".{_CLAIM}.partial"} or os.path.isfile(folder):
         raise ShardcatError(f"{folder} is not an empty folder. Export to a new one.")
+    if claim["version"] != 1:
+        raise ShardcatError(f"{folder} was exported by a newer shardcat. Upgrade shardcat.")
     if claim.get("manifest") != identity:
         raise ShardcatError(
             f"{folder} holds the export of another manifest. Export to a new folder, or delete it."
