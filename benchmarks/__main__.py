@@ -23,6 +23,7 @@ def main() -> None:
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     print(f"Corpora are kept in {HOME} ($SHARDCAT_BENCH_DIR).", flush=True)
     env = os.environ | {"SHARDCAT_CACHE": str(HOME / "cache")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=env) for name in names]
     raise SystemExit(any(run.returncode for run in runs))
 

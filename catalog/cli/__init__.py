@@ -1,5 +1,6 @@
 """The `catalog` command. Each command parses, makes one library call and prints."""
 
+import gc
 import logging
 import os
 import sys
@@ -67,4 +68,5 @@ def main() -> None:
     if not {"annotate", "demo"} & set(sys.argv[1:2]):
         # pyarrow and DuckDB import pandas wherever they find it, for 0.4 s and no gain here.
         sys.meta_path.insert(0, _NoPandas())
+    gc.freeze()  # What is imported stays to the end, and looking it over again slows the exit.
     commands(prog_name="catalog")

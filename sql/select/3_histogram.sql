@@ -47,4 +47,4 @@ SELECT {keys},
        END::UTINYINT AS band,
        count(*) AS rows, sum(size)::BIGINT AS size, min(score) AS low, max(score) AS high
 FROM _ranked
-GROUP BY ALL;
+GROUP BY band, {keys};
