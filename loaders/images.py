@@ -66,15 +66,21 @@ class Decoder:
         batch = np.empty((len(values), *first.shape), np.uint8)
         batch[0] = first
         images = [batch[0]]
+        # One encoder writes the same header again and again, and it need be read only once.
+        header = plain_jpeg_shape(values[0], most) == first.shape and jpeg.header_of(values[0])
         for place in range(1, len(values)):
-            images.append(self._pixels(values[place], most, batch[place]))
+            data, into = values[place], batch[place]
+            known = first.shape if header and data.startswith(header) else None
+            images.append(self._pixels(data, most, into, known))
         if all(image.shape == first.shape for image in images):
             return batch.transpose(0, 3, 1, 2)
         return [image.copy().transpose(2, 0, 1) for image in images]
 
-    def _pixels(self, data: bytes, most: int, into: Array | None) -> Array:
-        """HWC pixels, written to `into` if they have its shape."""
-        shape = plain_jpeg_shape(data, most)
+    def _pixels(
+        self, data: bytes, most: int, into: Array | None, known: tuple[int, ...] | None = None
+    ) -> Array:
+        """HWC pixels, written to `into` if they have its shape. `known` is a plain JPEG's."""
+        shape = known or plain_jpeg_shape(data, most)
         if shape is not None and self.size in (None, shape[:2]):
             fits = into is not None and into.shape == shape
             try:

@@ -8,6 +8,14 @@ _FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)  # Baseline, extended and progressive.
 _APP1, _SCAN = 0xFFE1, 0xFFDA
 
 
+def header_of(data: bytes) -> bytes:
+    """The segments before the first scan. Images that share them are alike in all but pixels."""
+    at = 2
+    while at < len(data) - 4 and (segment := _SEGMENT(data, at))[0] != _SCAN:
+        at += segment[1] + 2
+    return data[: at + 2]
+
+
 def inspect(data: bytes) -> tuple[int, int, bool] | None:
     """Height, width, and whether there may be an orientation. None unless 8-bit colour or grey."""
     if not data.startswith(b"\xff\xd8\xff"):

@@ -16,7 +16,7 @@ from loaders.feeding.badrows import BadRows
 from loaders.feeding.device import Delivery, checked_device, moved
 from loaders.feeding.gpujpeg import JpegStage, LeaveJpegs
 from loaders.feeding.maker import Maker
-from loaders.feeding.workers import InCaller, Processes, Threads, Workers, results_of
+from loaders.feeding.workers import Ahead, InCaller, Processes, Threads, Workers, results_of
 from loaders.order.plan import Step
 from loaders.order.rules import Batching, Shuffle, whole_number
 from loaders.sources import cores
@@ -206,7 +206,7 @@ def _workers_for(maker: Maker, count: int) -> Workers:
         return Threads(maker, max(count, _REMOTE_STEPS))
     if not maker.decodes_images:
         # Building Python values holds the GIL, so a second thread would only contend for it.
-        return Threads(maker, 1) if count else InCaller(maker)
+        return Ahead(maker) if count else InCaller(maker)
     share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     threads = count or min(share, _MOST_DECODERS)
     return Threads(maker, threads) if count or threads > 1 else InCaller(maker)

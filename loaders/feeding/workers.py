@@ -7,6 +7,7 @@ are for users' own Python code.
 import io
 import pickle
 import signal
+import time
 import traceback
 import weakref
 from collections import deque
@@ -25,6 +26,7 @@ from loaders.order.plan import Step
 
 _MOST_STEPS = 64
 _SHARED_BYTES = 2 << 20
+_SLOW_STEP_SECONDS = 0.001
 _PIPE_BYTES = 256 << 10
 
 
@@ -90,6 +92,30 @@ class Threads(Workers):
                 yield running.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+class Ahead(Workers):
+    """One thread reads ahead, but only while the training loop leaves it the time.
+
+    Where the loop asks for batches as fast as they come, the two would just contend for the GIL.
+    """
+
+    task_seconds = 0.002
+
+    def __init__(self, maker: Maker) -> None:
+        self._maker = maker
+
+    def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
+        task, coming, loop_is_slow = next(tasks, None), None, False
+        with ThreadPoolExecutor(1, "shardcat") as pool:
+            while task:
+                results: Results = coming.result() if coming else self._maker.make(task)
+                rest = len(task) * _SLOW_STEP_SECONDS
+                task = next(tasks, None)
+                coming = pool.submit(self._maker.make, task) if task and loop_is_slow else None
+                handed = time.perf_counter()
+                yield results
+                loop_is_slow = time.perf_counter() - handed > rest
 
 
 class Processes(Workers):

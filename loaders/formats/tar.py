@@ -66,6 +66,11 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
     row: dict[str, Any] = {}
     last = file.options.key_split == "last"
+    if fields is not None and len(fields) == 1 and (first := tarwalk.first_plain(record)):
+        # Training often wants the image alone, and that is usually the first member.
+        extension = _split(first[0], last)[1]
+        if extension and extension in fields:
+            return {extension: _decode(extension, first[1])}
     for member in tarwalk.walk(record)[0]:
         key, extension = _split(member.name, last)
         if not extension or not member.is_regular or row.setdefault("key", key) != key:
