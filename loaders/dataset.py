@@ -104,15 +104,10 @@ class ManifestDataset(Dataset[Any]):
             self._opened = os.getpid(), self._rows_of(manifest)
         return self._opened[1]
 
-    def _narrowed(self, columns: list[str]) -> "ManifestDataset":
+    def _varied(self, **attributes: Any) -> "ManifestDataset":
+        """A copy with other private attributes, and a reader to match."""
         other = copy.copy(self)
-        other._columns, other._picks = columns, {}
-        other._opened = os.getpid(), other._rows_of(self._rows.manifest)
-        return other
-
-    def _decoding_with(self, decoder: Decoder) -> "ManifestDataset":
-        other = copy.copy(self)
-        other._decoder = decoder
+        vars(other).update(attributes)
         other._opened = os.getpid(), other._rows_of(self._rows.manifest)
         return other
 

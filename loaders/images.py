@@ -12,7 +12,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from loaders import jpeg, limits, storage
+from loaders import jpeg, limits, memory, storage
 from loaders.columns import Array, Column
 from loaders.errors import RowError, reason
 
@@ -37,6 +37,8 @@ class Decoder:
     mode: Mode = "pil"
     size: tuple[int, int] | None = None
     """Height and width. Images are scaled to cover it and cropped about their centre."""
+    allocate: Callable[[tuple[int, ...]], Array] = memory.reused_bytes
+    """Gives the bytes that a batch is decoded into."""
 
     def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
         """A column of encoded images, `{bytes, path}` pairs, lists of either, and None.
@@ -63,7 +65,7 @@ class Decoder:
     def _decode_batch(self, values: list[bytes]) -> Column:
         most = limits.PIXELS.value
         first = self._pixels(values[0], most, None)
-        batch = np.empty((len(values), *first.shape), np.uint8)
+        batch = self.allocate((len(values), *first.shape))
         batch[0] = first
         images = [batch[0]]
         # One encoder writes the same header again and again, and it need be read only once.

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from loaders.cursor import Cursor
 from loaders.dataset import ManifestDataset
 from loaders.errors import ShardcatError, UsageError
 from loaders.feeding.badrows import BadRows
-from loaders.feeding.device import Delivery, checked_device, moved
+from loaders.feeding.device import Delivery, checked_device, moved, pinned_bytes
 from loaders.feeding.gpujpeg import JpegStage, LeaveJpegs
 from loaders.feeding.maker import Maker
 from loaders.feeding.workers import Ahead, InCaller, Processes, Threads, Workers, results_of
@@ -148,15 +149,23 @@ class Loader:
             raise UsageError("decode='gpu' needs a GPU. Pass device='cuda'.")
         return JpegStage(dataset._decoder.size)
 
+    def _for_device(self, dataset: ManifestDataset) -> ManifestDataset:
+        """The dataset, giving its images in the form that reaches a GPU soonest."""
+        decoder = dataset._decoder
+        if self._jpegs:
+            return dataset._varied(_decoder=LeaveJpegs("tensor", decoder.size))
+        to_gpu = self._device is not None and self._device.type == "cuda"
+        if to_gpu and decoder.mode == "tensor" and not (dataset.transform or self._collate_fn):
+            return dataset._varied(_decoder=replace(decoder, allocate=pinned_bytes))
+        return dataset
+
     def _current_workers(self) -> Workers:
         """The workers, made anew only if the ranks or the transform have changed."""
         cursor = self._cursor
         plan = cursor.refresh()
         key = plan, cursor.rank, self.dataset.transform, os.getpid()
         if self._workers is None or self._workers[0] != key:
-            dataset = self.dataset
-            if self._jpegs:
-                dataset = dataset._decoding_with(LeaveJpegs("tensor", dataset._decoder.size))
+            dataset = self._for_device(self.dataset)
             maker = Maker(
                 dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
             )

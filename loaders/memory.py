@@ -6,6 +6,7 @@ whole batch in one call. Callers must keep the maps alive, and check addresses a
 """
 
 import ctypes
+import math
 import mmap
 import resource
 import time
@@ -50,6 +51,11 @@ class _ReadAhead:
 
 
 _read_ahead = _ReadAhead()
+
+
+def reused_bytes(shape: tuple[int, ...]) -> Array:
+    """Room for a batch, from Arrow's pool. malloc would give new pages, to be faulted in again."""
+    return np.ndarray(shape, np.uint8, pa.allocate_buffer(math.prod(shape)))
 
 
 def address_of(buffer: pa.Buffer | None) -> int:

@@ -1,13 +1,16 @@
 """Move batches to a device. For CUDA, from pinned memory on a stream of their own."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from loaders.columns import Array
 from loaders.errors import RowError, UsageError, reason
 from loaders.feeding.gpujpeg import JpegStage
 from loaders.feeding.maker import Made
@@ -61,45 +64,51 @@ def moved(
         yield step, made
 
 
+def pinned_bytes(shape: tuple[int, ...]) -> Array:
+    """Memory that a GPU copies from directly. torch hands the same blocks out again."""
+    return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
+
+
 def _one_ahead(
     deliveries: Iterator[Delivery], device: torch.device, jpegs: JpegStage | None
 ) -> Iterator[Delivery]:
-    """Start each batch's copy before handing over the one before, so that it overlaps that step."""
+    """A thread puts the next batch on the device while the training loop launches its kernels."""
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
     device = stream.device  # A bare "cuda" would follow the current device, which may change.
 
-    def upload(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cuda:
-            # Pinning keeps strides, and so cannot take an expanded tensor. torch keeps a pinned
-            # block from being reused until the copy from it has run.
-            tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
-        return tensor.to(device, non_blocking=True)
+    def upload(step: Step, made: Made) -> Delivery:
+        # The sources are kept until the copies have run, or a decoder could be given their memory.
+        sources = made.batch
+        made.batch = map_tensors(sources, lambda t: _pinned(t).to(device, non_blocking=True))
+        if jpegs and made.error is None:
+            try:
+                made.batch = jpegs(made.batch, device)
+            except RowError as error:
+                made.error = error
+        # A blocking event sleeps. The stream's own `synchronize` would spin on a core.
+        done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        stream.record_event(done).synchronize()
+        return step, made
 
-    def hand_over(delivery: Delivery, copied: torch.cuda.Event) -> Delivery:
+    def claimed(uploading: Future[Delivery]) -> Delivery:
+        step, made = uploading.result()
+        # Or a tensor's memory could go to a later copy while the step is still reading it.
         current = torch.cuda.current_stream(device)
-        current.wait_event(copied)
+        map_tensors(made.batch, lambda tensor: tensor.record_stream(current))
+        return step, made
 
-        def claim(tensor: torch.Tensor) -> torch.Tensor:
-            # Or its memory could go to a later copy while the step is still reading it.
-            tensor.record_stream(current)
-            return tensor
+    started: deque[Future[Delivery]] = deque()
+    with ThreadPoolExecutor(1, "shardcat", torch.cuda.set_stream, (stream,)) as pool:
+        for step, made in deliveries:
+            started.append(pool.submit(upload, step, made))
+            if len(started) > 1:
+                yield claimed(started.popleft())
+        if started:
+            yield claimed(started.pop())
 
-        map_tensors(delivery[1].batch, claim)
-        return delivery
 
-    waiting = None
-    for step, made in deliveries:
-        with torch.cuda.stream(stream):
-            made.batch = map_tensors(made.batch, upload)
-            if jpegs and made.error is None:
-                try:
-                    made.batch = jpegs(made.batch, device)
-                except RowError as error:
-                    made.error = error
-        started = (step, made), stream.record_event()
-        if waiting:
-            yield hand_over(*waiting)
-        waiting = started
-    if waiting:
-        yield hand_over(*waiting)
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cuda:
+        return tensor
+    # Pinning keeps strides, and so cannot take an expanded tensor.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()

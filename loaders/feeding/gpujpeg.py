@@ -52,6 +52,9 @@ class JpegStage:
 
     def _decoded(self, column: list[Any], device: torch.device) -> Any:
         jpegs = [value for value in column if type(value) is Encoded]
+        if device.type == "cuda":
+            # nvJPEG writes its output at once, into memory that queued kernels may still use.
+            torch.cuda.current_stream(device).synchronize()
         try:
             buffers = [torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) for jpeg in jpegs]
             found = map(self._fitted, self._decode_jpeg(buffers, mode="RGB", device=device))
@@ -60,9 +63,7 @@ class JpegStage:
         images = [next(found) if type(value) is Encoded else value for value in column]
         if not all(isinstance(i, torch.Tensor) and i.shape == images[0].shape for i in images):
             return images
-        return torch.stack([image.to(device).permute(1, 2, 0) for image in images]).permute(
-            0, 3, 1, 2
-        )
+        return torch.stack(images).contiguous(memory_format=torch.channels_last)
 
     def _on_cpu(self, jpeg: bytes) -> torch.Tensor:
         try:

@@ -62,7 +62,7 @@ class Maker:
         rule = plan.options.batching
         self._pack = rule if isinstance(rule, Pack) else None
         if self._pack and self._transform is None:
-            self._dataset = dataset._narrowed([self._pack.column])
+            self._dataset = dataset._varied(_columns=[self._pack.column], _picks={})
         is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
         self.runs_python = self._transform is not None or not is_columnar
         """Whether users' code runs on each batch, which threads could neither speed up nor seed."""

@@ -91,7 +91,10 @@ class Threads(Workers):
             while running:
                 yield running.popleft().result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            # `cancel_futures` fails where a pass is dropped as the interpreter exits.
+            for future in running:
+                future.cancel()
+            pool.shutdown()
 
 
 class Ahead(Workers):
