@@ -40,11 +40,18 @@ class Decoder:
     allocate: Callable[[tuple[int, ...]], Array] = memory.reused_bytes
     """Gives the bytes that a batch is decoded into."""
 
+    @property
+    def takes_views(self) -> bool:
+        """Whether a column may be memoryviews, which it is done with when `decode` returns."""
+        return self.mode == "tensor"
+
     def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
         """A column of encoded images, `{bytes, path}` pairs, lists of either, and None.
 
         In tensor mode, images of one size come as one array: NCHW, channels-last in memory.
         """
+        if values and type(values[0]) is memoryview:
+            return self._decode_batch(values)
         if set(map(type, values)) != {bytes}:
             values = [_content(value, folder_of, place) for place, value in enumerate(values)]
         if self.mode == "bytes":
@@ -62,24 +69,25 @@ class Decoder:
             return decode_with_pillow(value, self.size)
         return self._pixels(value, limits.PIXELS.value, None).transpose(2, 0, 1)
 
-    def _decode_batch(self, values: list[bytes]) -> Column:
+    def _decode_batch(self, values: list[jpeg.Bytes]) -> Column:
         most = limits.PIXELS.value
         first = self._pixels(values[0], most, None)
         batch = self.allocate((len(values), *first.shape))
         batch[0] = first
         images = [batch[0]]
         # One encoder writes the same header again and again, and it need be read only once.
-        header = plain_jpeg_shape(values[0], most) == first.shape and jpeg.header_of(values[0])
+        header = plain_jpeg_shape(values[0], most) == first.shape and jpeg.inspect(values[0])
+        usual = bytes(values[0][: header.size]) if header else b""
         for place in range(1, len(values)):
             data, into = values[place], batch[place]
-            known = first.shape if header and data.startswith(header) else None
+            known = first.shape if usual and bytes(data[: len(usual)]) == usual else None
             images.append(self._pixels(data, most, into, known))
         if all(image.shape == first.shape for image in images):
             return batch.transpose(0, 3, 1, 2)
         return [image.copy().transpose(2, 0, 1) for image in images]
 
     def _pixels(
-        self, data: bytes, most: int, into: Array | None, known: tuple[int, ...] | None = None
+        self, data: jpeg.Bytes, most: int, into: Array | None, known: tuple[int, ...] | None = None
     ) -> Array:
         """HWC pixels, written to `into` if they have its shape. `known` is a plain JPEG's."""
         shape = known or plain_jpeg_shape(data, most)
@@ -111,18 +119,18 @@ def _content(value: Any, folder_of: Callable[[int], str], place: int) -> Any:
         raise RowError(f"its image {path} is missing") from None
 
 
-def plain_jpeg_shape(data: bytes, most: int) -> tuple[int, int, int] | None:
+def plain_jpeg_shape(data: jpeg.Bytes, most: int) -> tuple[int, int, int] | None:
     """The decoded shape of an upright colour or grey JPEG, which needs no Pillow."""
     header = jpeg.inspect(data)
     if header is None:
         return None
-    height, width, tagged = header
+    height, width, tagged, _ = header
     if height * width > most or (tagged and orientation(open_image(data)) in _TURNS):
         return None
     return height, width, 3
 
 
-def open_image(data: bytes) -> Image.Image:
+def open_image(data: jpeg.Bytes) -> Image.Image:
     """The image with only its header read, if it is within the limit on pixels."""
     most = limits.PIXELS.value
     if Image.MAX_IMAGE_PIXELS is not None and most > 2 * Image.MAX_IMAGE_PIXELS:
@@ -149,7 +157,7 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
-def decode_with_pillow(data: bytes, size: tuple[int, int] | None = None) -> Image.Image:
+def decode_with_pillow(data: jpeg.Bytes, size: tuple[int, int] | None = None) -> Image.Image:
     """The plain path, for every format. Alpha is dropped; an animation gives its first frame."""
     image = open_image(data)
     try:

@@ -24,6 +24,7 @@ _COLD_WAITS = 3
 _SIZE = 1 << 56
 _MEMORY = pa.foreign_buffer(_BASE, _SIZE)
 _BYTES = np.frombuffer(_MEMORY, np.uint8)
+_VIEW = _BYTES.data
 
 
 class _ReadAhead:
@@ -50,7 +51,7 @@ class _ReadAhead:
                 self._advise(start, length, mmap.MADV_WILLNEED)
 
 
-_read_ahead = _ReadAhead()
+read_ahead = _ReadAhead()
 
 
 def reused_bytes(shape: tuple[int, ...]) -> Array:
@@ -79,7 +80,7 @@ def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()
     size = dtype.itemsize
     for extent in shape:
         size *= extent
-    _read_ahead(addresses, size)
+    read_ahead(addresses, size)
     if 0 < size < 1 << 14:
         return _at_every_byte(size)[addresses].view(dtype).reshape(len(addresses), *shape)
     # numpy bounds an array's nominal size, which for rows this wide would not span all addresses.
@@ -91,9 +92,14 @@ def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()
 
 def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> list[Array]:
     """A copy of each range, as an array of its own."""
-    _read_ahead(starts, ends - starts)
+    read_ahead(starts, ends - starts)
     spans = zip(starts.tolist(), ends.tolist(), strict=True)
     return [_BYTES[start:end].copy().view(dtype) for start, end in spans]
+
+
+def views_between(starts: Ints, ends: Ints) -> list[memoryview]:
+    """Each range where it lies. The views must be dropped before the maps are."""
+    return [_VIEW[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
 def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
@@ -103,7 +109,7 @@ def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
     are null so that they are never read. The array serves `to_pylist` and nothing else.
     """
     count = len(starts)
-    _read_ahead(starts, ends - starts)
+    read_ahead(starts, ends - starts)
     # One pass of independent loads lets the processor wait for all the cache misses together.
     _BYTES.take(starts[ends > starts])
     offsets = np.empty(2 * count + 1, np.int64)

@@ -12,7 +12,7 @@ import numpy as np
 from loaders import formats, jsonvalues
 from loaders.columns import Column, Columns, Ints, Places, groups, merge
 from loaders.errors import RowError, reason
-from loaders.formats.base import RecordFormat, transposed
+from loaders.formats.base import MappedFormat, RecordFormat, transposed
 from loaders.images import Decoder
 from loaders.manifest.file import Locations
 from loaders.manifest.header import ColumnInfo, DatasetInfo
@@ -20,6 +20,8 @@ from loaders.naming import row_name
 from loaders.remote.spans import RemoteSpans
 from loaders.sniffing import are_images
 from loaders.sources import Context, SpanSource, TableSource
+
+_FEWEST_TOGETHER = 8  # For fewer records, numpy's fixed costs outweigh a loop's.
 
 
 @dataclass
@@ -29,6 +31,8 @@ class _Route:
     columns: list[ColumnInfo]
     source: TableSource | SpanSource | RemoteSpans
     parser: RecordFormat | None
+    mapped: MappedFormat | None
+    """The parser, if it can work where the records lie."""
     unscanned: bool
     taken: set[str]
     """Names that the dataset's known columns have."""
@@ -107,7 +111,9 @@ class Reader:
         taken = {column.name for column in dataset.columns}
         wanted = None if fields is None else frozenset(fields)
         unscanned = dataset.unscanned and not part
-        self._routes.append(_Route(columns, source, parser, unscanned, taken, wanted))
+        in_place = isinstance(source, SpanSource)
+        mapped = module if in_place and isinstance(module, MappedFormat) else None
+        self._routes.append(_Route(columns, source, parser, mapped, unscanned, taken, wanted))
 
     def cached_files(self) -> Iterator[tuple[Ints, float]]:
         """For each route through the cache: each shard's file or -1, and the share of it read."""
@@ -178,6 +184,8 @@ class Reader:
 
     def _fetch(self, route: _Route, files: Ints, at: Locations) -> Columns:
         records: Any
+        if (columns := self._fetch_in_place(route, files, at)) is not None:
+            return columns
         if not isinstance(route.source, TableSource):
             records = route.source.read(files, at)
         else:
@@ -190,6 +198,18 @@ class Reader:
         pairs = zip(records, files.tolist(), strict=True)
         rows = [parse(record, fields, entry(index).file) for record, index in pairs]
         return dict(transposed(rows, fields))
+
+    def _fetch_in_place(self, route: _Route, files: Ints, at: Locations) -> Columns | None:
+        """Records parsed together in their maps. A decoder reads its images straight from there."""
+        if route.mapped is None or route.fields is None or len(at) < _FEWEST_TOGETHER:
+            return None
+        assert isinstance(route.source, SpanSource)
+        if (spans := route.source.mapped(files, at)) is None:
+            return None
+        images = [column.field for column in route.columns if column.kind == "image"]
+        file = self._context.files.entry(int(files[0])).file
+        views = images if self._decoder.takes_views else ()
+        return route.mapped.parse_mapped(*spans, route.fields, file, views)
 
     def _folder(self, files: Ints, place: int) -> str:
         return os.path.dirname(self._context.files.entry(int(files[place])).file.path)

@@ -146,16 +146,18 @@ class SpanSource:
         self._addresses = np.zeros(context.files.table.num_rows, np.int64)
         self._sizes = context.files.table["size"].to_numpy()
 
+    def mapped(self, files: Ints, at: Locations) -> tuple[Ints, Ints] | None:
+        """The addresses where the records start and end, if all their files are mapped."""
+        addresses = self._addresses_of(files, at)
+        if not addresses.all():
+            return None
+        starts = addresses + at.offsets
+        memory.read_ahead(starts, at.lengths)
+        return starts, starts + at.lengths
+
     def read(self, files: Ints, at: Locations) -> list[bytes]:
         """The first files to be used are mapped. Any beyond the bound are read with `pread`."""
-        if (at.offsets < 0).any() or (at.offsets + at.lengths > self._sizes[files]).any():
-            raise RowError("the manifest places it outside the file")
-        with self._lock:
-            self._watch.check(files)
-            addresses = self._addresses[files]
-            if not addresses.all() and len(self._maps) < self._context.maps_each:
-                self._map(np.unique(files[addresses == 0]))
-                addresses = self._addresses[files]
+        addresses = self._addresses_of(files, at)
         starts = addresses + at.offsets
         ends = np.where(addresses == 0, starts, starts + at.lengths)
         records: list[bytes] = memory.strings_between(starts, ends, text=False)
@@ -167,6 +169,18 @@ class SpanSource:
             if len(records[place]) != length:
                 raise _shrank(entry.file.path)
         return records
+
+    def _addresses_of(self, files: Ints, at: Locations) -> Ints:
+        """Where each record's file is mapped, or 0."""
+        if (at.offsets < 0).any() or (at.offsets + at.lengths > self._sizes[files]).any():
+            raise RowError("the manifest places it outside the file")
+        with self._lock:
+            self._watch.check(files)
+            addresses = self._addresses[files]
+            if not addresses.all() and len(self._maps) < self._context.maps_each:
+                self._map(np.unique(files[addresses == 0]))
+                addresses = self._addresses[files]
+        return addresses
 
     def _map(self, files: Ints) -> None:
         for index in files[: self._context.maps_each - len(self._maps)].tolist():

@@ -18,6 +18,8 @@ class Encoded(bytes):
 class LeaveJpegs(Decoder):
     """Decodes only what nvJPEG would refuse, or get wrong: turned, CMYK or unfinished images."""
 
+    takes_views = False
+
     def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
         most = limits.PIXELS.value
         return [

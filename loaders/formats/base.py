@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import pyarrow as pa
 
-from loaders.columns import Ints
+from loaders.columns import Columns, Ints
 from loaders.errors import ShardcatError
 from loaders.naming import distinct
 
@@ -85,6 +85,24 @@ class RecordFormat(Format, Protocol):
 
     def parse(self, record: bytes, fields: Fields, file: File) -> dict[str, Any]:
         """At least the wanted fields that this record has. Bad bytes raise ValueError."""
+
+
+@runtime_checkable
+class MappedFormat(RecordFormat, Protocol):
+    """A record format that can often parse a whole batch where it lies in memory."""
+
+    def parse_mapped(
+        self,
+        starts: Ints,
+        ends: Ints,
+        fields: Collection[str],
+        file: File,
+        as_views: Collection[str],
+    ) -> Columns | None:
+        """What `parse` gives for the records at these addresses, or None to leave them to it.
+
+        The bytes of the fields in `as_views` may come as views of the map.
+        """
 
 
 def record_batch(records: Sequence[bytes]) -> pa.RecordBatch:

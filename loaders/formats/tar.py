@@ -7,7 +7,7 @@ A row's fields are `key`, each member by its extension, and `json/<name>` for ea
 import mmap
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -15,9 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from loaders import limits
+from loaders import limits, memory
+from loaders.columns import Columns, Ints
 from loaders.errors import RowError, listed, reason
-from loaders.formats import compression, jsontext, npy, tartable, tarwalk
+from loaders.formats import compression, jsontext, npy, tarrows, tartable, tarwalk
 from loaders.formats.arrays import native
 from loaders.formats.base import Chunk, Fields, File, record_batch, transposed
 from loaders.formats.tarwalk import Member
@@ -66,11 +67,6 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
     row: dict[str, Any] = {}
     last = file.options.key_split == "last"
-    if fields is not None and len(fields) == 1 and (first := tarwalk.first_plain(record)):
-        # Training often wants the image alone, and that is usually the first member.
-        extension = _split(first[0], last)[1]
-        if extension and extension in fields:
-            return {extension: _decode(extension, first[1])}
     for member in tarwalk.walk(record)[0]:
         key, extension = _split(member.name, last)
         if not extension or not member.is_regular or row.setdefault("key", key) != key:
@@ -82,6 +78,28 @@ def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
             if extension == "json" and type(value) is dict:
                 row.update({JSON_FIELD + name: item for name, item in value.items()})
     return row
+
+
+def parse_mapped(
+    starts: Ints, ends: Ints, fields: Collection[str], file: File, as_views: Collection[str]
+) -> Columns | None:
+    inner = [name for name in fields if name.startswith(JSON_FIELD)]
+    wanted = {*fields, *(["json"] if inner else [])} - {"key", *inner}
+    members = tarrows.find(starts, ends, wanted, file.options.key_split == "last")
+    if members is None:
+        return None
+    columns: dict[str, Any] = {"key": members.keys()} if "key" in fields else {}
+    for extension in wanted & members.spans.keys():
+        if extension in as_views:
+            columns[extension] = memory.views_between(*members.spans[extension])
+        else:
+            bodies = memory.strings_between(*members.spans[extension], text=False)
+            columns[extension] = [_decode(extension, body) for body in bodies]
+    objects = [value if type(value) is dict else {} for value in columns.get("json", ())]
+    for name in inner if objects else ():
+        key = name.removeprefix(JSON_FIELD)
+        columns[name] = [value.get(key) for value in objects]
+    return columns
 
 
 def _map(file: File) -> Any:

@@ -41,7 +41,7 @@ def regular_samples(data: Any, split_last: bool) -> Table | None:
     blocks = np.frombuffer(data, np.uint8, count * BLOCK).reshape(count, BLOCK)
     at = np.flatnonzero(magic == _MAGIC)
     headers = blocks[at]
-    sizes = _octal(headers[:, 124:135])
+    sizes = octal(headers[:, 124:135])
     if sizes is None or not _sums_hold(headers) or headers[:, [135, 345]].any():
         return None
     # If each header leads to the next, none of them is data that merely looks like a header.
@@ -68,7 +68,8 @@ def regular_samples(data: Any, split_last: bool) -> Table | None:
     )
 
 
-def _octal(digits: Array) -> Ints | None:
+def octal(digits: Array) -> Ints | None:
+    """The number that each row of digits spells, unless one has anything else in it."""
     values = digits - np.uint8(ord("0"))
     if (values > 7).any():
         return None
@@ -77,7 +78,7 @@ def _octal(digits: Array) -> Ints | None:
 
 
 def _sums_hold(headers: Array) -> bool:
-    stored = _octal(headers[:, 148:154])
+    stored = octal(headers[:, 148:154])
     own = headers[:, 148:156].sum(axis=1, dtype=np.int32)
     sums = headers.sum(axis=1, dtype=np.uint32) - own + 8 * ord(" ")
     return stored is not None and bool((stored == sums).all())

@@ -89,20 +89,6 @@ def walk(data: Any, start: int = 0, headers: list[int] | None = None) -> tuple[l
     return members, position
 
 
-def first_plain(record: bytes) -> tuple[str, bytes] | None:
-    """The name and bytes of the first member, if its one header says all about it."""
-    size = record[124:135]
-    if (
-        len(record) < BLOCK
-        or record[156] != ord("0")
-        or record[135]
-        or record[345]
-        or not size.isdigit()
-    ):
-        return None
-    return _text(record[:100]), record[BLOCK : BLOCK + int(size, 8)]
-
-
 def list_archive(data: Any) -> list[Member]:
     """All members of a whole archive, checked. Damage raises ValueError."""
     members: list[Member] = []
