@@ -1,6 +1,7 @@
 """A column of a batch: one numpy array where the values are alike, else a list."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,31 @@ Places: TypeAlias = Ints | slice
 # numpy has no bfloat16. Its bits travel under this dtype until they become a tensor.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _DTYPE_KEY = b"shardcat.dtype"
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """A column whose values are found in their maps, and not yet copied. Slicing copies them."""
+
+    copy: Callable[[Ints, Ints], Column]
+    starts: Ints
+    ends: Ints
+    owner: object
+    """Keeps the maps alive."""
+
+    def __getitem__(self, rows: slice) -> Column:
+        return self.copy(self.starts[rows], self.ends[rows])
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+
+Found: TypeAlias = Column | Pending
+
+
+def copied(column: Found) -> Column:
+    return column[:] if isinstance(column, Pending) else column
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -69,9 +95,9 @@ def stored_dtype(field: pa.Field) -> np.dtype[Any] | None:
     return None if name is None else BFLOAT16 if name == b"bfloat16" else np.dtype(name.decode())
 
 
-def as_list(column: Column) -> list[Any]:
+def as_list(column: Found) -> list[Any]:
     """One value per row. Rows of a tensor column are copies, so none keeps the batch alive."""
-    if isinstance(column, list):
+    if isinstance(column := copied(column), list):
         return column
     if column.ndim == 1 and column.dtype != BFLOAT16:
         values: list[Any] = column.tolist()
@@ -89,10 +115,20 @@ def groups(codes: Array) -> list[tuple[int, Places]]:
     return [(code, np.flatnonzero(codes == code)) for code in np.unique(codes).tolist()]
 
 
-def merge(count: int, parts: Sequence[tuple[Places, Column]]) -> Column:
+def merge(count: int, parts: Sequence[tuple[Places, Found]]) -> Found:
     """One column from parts that each fill some places. Places left over hold None."""
     if len(parts) == 1 and isinstance(parts[0][0], slice):
         return parts[0][1]
+    pending = [(places, column) for places, column in parts if isinstance(column, Pending)]
+    if len({c.copy for _, c in pending}) == 1 and sum(len(c.starts) for _, c in pending) == count:
+        spans = np.empty((2, count), np.int64)
+        for places, part in pending:
+            spans[:, places] = part.starts, part.ends
+        return Pending(part.copy, spans[0], spans[1], pending)
+    return _merge_copies(count, [(places, copied(column)) for places, column in parts])
+
+
+def _merge_copies(count: int, parts: Sequence[tuple[Places, Column]]) -> Column:
     arrays = [column for _, column in parts if isinstance(column, np.ndarray)]
     if sum(map(len, arrays)) == count and (dtype := common_dtype(arrays)) is not None:
         merged = np.empty((count, *arrays[0].shape[1:]), dtype)

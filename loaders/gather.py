@@ -15,7 +15,10 @@ from loaders import memory
 from loaders.columns import (
     Array,
     Column,
+    Found,
     Ints,
+    Pending,
+    copied,
     groups,
     is_list,
     is_number,
@@ -41,6 +44,17 @@ class _Shape:
     dtype: np.dtype[Any] = _BYTE
     dims: tuple[int, ...] = ()
     offset_width: int = 0
+
+    def __call__(self, starts: Ints, ends: Ints) -> Column:
+        """Copies of the values that lie between these addresses."""
+        if self.how == "fixed":
+            return memory.values_at(starts, self.dtype, self.dims)
+        if self.how != "list":
+            return memory.strings_between(starts, ends, self.how == "text")
+        sizes = ends - starts
+        if len(sizes) and (sizes == sizes[0]).all():
+            return memory.values_at(starts, self.dtype, (int(sizes[0]) // self.dtype.itemsize,))
+        return memory.arrays_between(starts, ends, self.dtype)
 
 
 class Gather:
@@ -78,6 +92,10 @@ class Gather:
 
     def take(self, rows: Ints, names: Iterable[str]) -> dict[str, Column]:
         """Copies of these rows, which must exist. A batch that lacks a column gives None."""
+        return {name: copied(column) for name, column in self.find(rows, names).items()}
+
+    def find(self, rows: Ints, names: Iterable[str]) -> dict[str, Found]:
+        """`take`, with the copying of strings, lists and tensors left for later."""
         if self._step:
             chunks = rows // self._step
         else:
@@ -109,7 +127,7 @@ class _Chunks:
         self._table[:, chunk] = self._codes[shape], *addresses
         self._arrays[chunk] = array
 
-    def take(self, chunks: Ints, rows: Ints, count: int) -> Column:
+    def take(self, chunks: Ints, rows: Ints, count: int) -> Found:
         if len(self._shapes) == 2 and len(self._arrays) == count:
             return self._take_alike(self._shapes[1], chunks, rows)
         self._table = _with_room(self._table, count)
@@ -119,7 +137,7 @@ class _Chunks:
         ]
         return merge(len(rows), parts)
 
-    def _take_alike(self, shape: _Shape, chunks: Ints, rows: Ints) -> Column:
+    def _take_alike(self, shape: _Shape, chunks: Ints, rows: Ints) -> Found:
         if shape.how == "absent":
             return [None] * len(rows)
         if shape.how in ("plain", "scalar"):
@@ -134,17 +152,18 @@ class _Chunks:
             return numbers
         extent = self._table[3].take(chunks)
         if shape.how == "fixed":
-            return memory.values_at(data + rows * extent, shape.dtype, shape.dims)
+            starts = data + rows * extent
+            return self._pending(shape, starts, starts + extent)
         offsets, at = memory.items(_OFFSETS[shape.offset_width]), self._table[2].take(chunks) + rows
         first, last = offsets.take(at), offsets.take(at + 1)
         if np.bitwise_or.reduce(first | last | (last - first) | (extent - last)) < 0:
             raise RowError("its Arrow offsets point outside the file")
-        if shape.how != "list":
-            return memory.strings_between(data + first, data + last, shape.how == "text")
-        size, lengths = np.int64(shape.dtype.itemsize), last - first
-        if len(rows) and (lengths == lengths[0]).all():
-            return memory.values_at(data + first * size, shape.dtype, (int(lengths[0]),))
-        return memory.arrays_between(data + first * size, data + last * size, shape.dtype)
+        size = np.int64(shape.dtype.itemsize)
+        return self._pending(shape, data + first * size, data + last * size)
+
+    def _pending(self, shape: _Shape, starts: Ints, ends: Ints) -> Pending:
+        memory.read_ahead(starts, ends)
+        return Pending(shape, starts, ends, self)
 
 
 def _with_room(array: Array, index: int) -> Array:

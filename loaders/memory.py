@@ -25,10 +25,12 @@ _SIZE = 1 << 56
 _MEMORY = pa.foreign_buffer(_BASE, _SIZE)
 _BYTES = np.frombuffer(_MEMORY, np.uint8)
 _VIEW = _BYTES.data
+# A pass of independent loads before a copy lets the processor wait for all the misses together.
+_touch = _BYTES.take
 
 
 class _ReadAhead:
-    """While reads are waiting on a disk, ask for a whole batch's pages before touching any.
+    """While reads are waiting on a disk, ask for the pages of all coming rows before touching any.
 
     The disk then works on all of them at once, and reads no more than them.
     """
@@ -38,15 +40,15 @@ class _ReadAhead:
         self._advise = ctypes.CDLL(None).madvise
         self._advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-    def __call__(self, starts: Ints, lengths: Ints | int) -> None:
+    def __call__(self, starts: Ints, ends: Ints) -> None:
         if (now := time.monotonic()) > self._next_look:
             usage = resource.getrusage(resource.RUSAGE_SELF)
             waits = usage.ru_majflt + usage.ru_inblock // 128  # Faults, and 64 KiB reads.
             self._is_cold, self._waits = waits - self._waits > _COLD_WAITS, waits
             self._next_look = now + _LOOK_SECONDS
         if self._is_cold:
-            skipped = starts % mmap.PAGESIZE
-            pages = (starts - skipped + _BASE).tolist(), (lengths + skipped).tolist()
+            firsts = starts - starts % mmap.PAGESIZE
+            pages = (firsts + _BASE).tolist(), (ends - firsts).tolist()
             for start, length in zip(*pages, strict=True):
                 self._advise(start, length, mmap.MADV_WILLNEED)
 
@@ -77,12 +79,10 @@ def items(dtype: np.dtype[Any]) -> Array:
 
 def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Array:
     """A copy of the `shape` values that start at each address."""
-    size = dtype.itemsize
-    for extent in shape:
-        size *= extent
-    read_ahead(addresses, size)
+    size = dtype.itemsize * math.prod(shape)
     if 0 < size < 1 << 14:
-        return _at_every_byte(size)[addresses].view(dtype).reshape(len(addresses), *shape)
+        _touch(addresses)
+        return np.ndarray((len(addresses), *shape), dtype, _at_every_byte(size)[addresses])
     # numpy bounds an array's nominal size, which for rows this wide would not span all addresses.
     rows = np.empty((len(addresses), size), np.uint8)
     for row, start in zip(rows, addresses.tolist(), strict=True):
@@ -92,7 +92,6 @@ def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()
 
 def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> list[Array]:
     """A copy of each range, as an array of its own."""
-    read_ahead(starts, ends - starts)
     spans = zip(starts.tolist(), ends.tolist(), strict=True)
     return [_BYTES[start:end].copy().view(dtype) for start, end in spans]
 
@@ -109,9 +108,7 @@ def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
     are null so that they are never read. The array serves `to_pylist` and nothing else.
     """
     count = len(starts)
-    read_ahead(starts, ends - starts)
-    # One pass of independent loads lets the processor wait for all the cache misses together.
-    _BYTES.take(starts[ends > starts])
+    _touch(starts[ends > starts])
     offsets = np.empty(2 * count + 1, np.int64)
     offsets[0:-1:2], offsets[1::2], offsets[-1] = starts, ends, _SIZE
     buffers = [pa.py_buffer(b"\x55" * (count // 4 + 1)), pa.py_buffer(offsets), _MEMORY]

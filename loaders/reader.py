@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaders import formats, jsonvalues
-from loaders.columns import Column, Columns, Ints, Places, groups, merge
+from loaders.columns import Columns, Found, Ints, Places, copied, groups, merge
 from loaders.errors import RowError, reason
 from loaders.formats.base import MappedFormat, RecordFormat, transposed
 from loaders.images import Decoder
@@ -129,7 +129,16 @@ class Reader:
 
     def read(self, at: Locations) -> Columns:
         """The wanted columns that any of these rows has. A bad row raises RowError, by name."""
-        found: dict[str, list[tuple[Places, Column]]] = defaultdict(list)
+        return {name: copied(c) for name, c in self._merged(at, self._read_named).items()}
+
+    def find(self, at: Locations) -> dict[str, Found]:
+        """`read`, with some copying left for later. Its errors, then or now, name no row."""
+        return self._merged(at, self._find)
+
+    def _merged(
+        self, at: Locations, read: Callable[[_Route, Ints, Locations], Mapping[str, Found]]
+    ) -> dict[str, Found]:
+        found: dict[str, list[tuple[Places, Found]]] = defaultdict(list)
         for files, routes in self._parts:
             chosen = (
                 [(routes, slice(None))] if isinstance(routes, int) else groups(routes[at.shards])
@@ -137,14 +146,14 @@ class Reader:
             for code, places in chosen:
                 if code >= 0:
                     some = at[places]
-                    columns = self._read_named(self._routes[code], files[some.shards], some)
+                    columns = read(self._routes[code], files[some.shards], some)
                     for name, column in columns.items():
                         found[name].append((places, column))
         return {name: merge(len(at), parts) for name, parts in found.items()}
 
     def _read_named(self, route: _Route, files: Ints, at: Locations) -> Columns:
         try:
-            return self._read(route, files, at)
+            return {name: copied(c) for name, c in self._find(route, files, at).items()}
         except (RowError, ValueError, OverflowError) as error:
             if len(at) == 1:
                 where = self._context.files.entry(int(files[0])).where(int(at.rows[0]))
@@ -157,7 +166,7 @@ class Reader:
             self._read_named(route, files[place : place + 1], at[place : place + 1])
         raise RowError(f"A batch cannot be read: {reason(failure)}.") from failure
 
-    def _read(self, route: _Route, files: Ints, at: Locations) -> Columns:
+    def _find(self, route: _Route, files: Ints, at: Locations) -> dict[str, Found]:
         stored = self._fetch(route, files, at)
         columns = route.columns
         if route.fields is None:
@@ -171,6 +180,8 @@ class Reader:
         for column in columns:
             values: Any = stored[column.field] if column.field in stored else [None] * len(at)
             unseen = route.unscanned or column.kind == "image?"
+            if unseen or column.kind == "image":
+                values = copied(values)
             if column.kind == "image" or (
                 unseen and isinstance(values, list) and are_images(values)
             ):
@@ -182,7 +193,7 @@ class Reader:
             result[column.name] = values
         return result
 
-    def _fetch(self, route: _Route, files: Ints, at: Locations) -> Columns:
+    def _fetch(self, route: _Route, files: Ints, at: Locations) -> Mapping[str, Found]:
         records: Any
         if (columns := self._fetch_in_place(route, files, at)) is not None:
             return columns
@@ -192,7 +203,7 @@ class Reader:
             stored = route.source.read(files, at.rows)
             if route.parser is None:
                 return stored
-            records = stored["record"]
+            records = copied(stored["record"])
         assert route.parser is not None
         entry, parse, fields = self._context.files.entry, route.parser.parse, route.fields
         pairs = zip(records, files.tolist(), strict=True)

@@ -1,14 +1,15 @@
 """The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from loaders.columns import Columns, Ints, as_list
+from loaders.columns import Columns, Found, Ints, as_list
 from loaders.errors import unknown
 from loaders.fileset import FileSet
 from loaders.images import Decoder
-from loaders.manifest.file import Manifest
+from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import DatasetInfo
 from loaders.order.permutation import key_from
 from loaders.reader import Reader
@@ -135,9 +136,19 @@ class Rows:
 
     def read(self, positions: Ints, key: int = 0) -> Columns:
         """`key` seeds the random picks among references."""
+        at = self.manifest.locate(positions)
+        return self._completed(self._reader.read(at), positions, at, key)
+
+    def find(self, positions: Ints, key: int) -> dict[str, Found]:
+        """`read`, with some copying left for later. Its errors, then or now, name no row."""
+        at = self.manifest.locate(positions)
+        return self._completed(self._reader.find(at), positions, at, key)
+
+    def _completed(
+        self, found: dict[str, Any], positions: Ints, at: Locations, key: int
+    ) -> dict[str, Any]:
+        """The shards' columns, with those that come from the manifest."""
         manifest, count = self.manifest, len(positions)
-        at = manifest.locate(positions)
-        found = self._reader.read(at)
         carried = manifest.take(positions, self._carried) if self._carried else {}
         for name, has_payload in self._payload_in.items():
             own = has_payload[manifest.dataset_codes[at.shards]]

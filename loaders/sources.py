@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from loaders import memory, storage
 from loaders.cache import Cache
-from loaders.columns import Columns, Ints, merge
+from loaders.columns import Found, Ints, merge
 from loaders.errors import RowError, ShardcatError
 from loaders.fileset import FileSet, reading
 from loaders.gather import Gather
@@ -20,7 +20,7 @@ from loaders.manifest.file import Locations
 
 # Linux allows a process 65,530 maps. This leaves room for several datasets and for torch.
 MOST_MAPS = 12_000
-_RECHECK_SECONDS = 1.0
+RECHECK_SECONDS = 1.0
 _CLOSED = np.iinfo(np.int64).min
 
 
@@ -58,7 +58,7 @@ class _Watch:
     def check(self, files: Ints) -> None:
         if time.monotonic() > self._expires:
             self._fresh[:] = False
-            self._expires = time.monotonic() + _RECHECK_SECONDS
+            self._expires = time.monotonic() + RECHECK_SECONDS
         fresh = self._fresh[files]
         if not fresh.all():
             for index in np.unique(files[~fresh]).tolist():
@@ -86,14 +86,14 @@ class TableSource:
         self._shift = np.full(len(self._context.files.piece_file), _CLOSED)
         self._maps = self._pinned = 0
 
-    def read(self, files: Ints, rows: Ints) -> Columns:
+    def read(self, files: Ints, rows: Ints) -> dict[str, Found]:
         pieces = self._context.files.pieces_of(files, rows)
         with self._lock:
             if not self._cached:
                 self._watch.check(files)
             if self._shift.take(pieces).min() != _CLOSED or self._open(pieces):
                 names = self._gather.names if self._fields is None else self._fields
-                return self._gather.take(rows + self._shift.take(pieces), names)
+                return self._gather.find(rows + self._shift.take(pieces), names)
         halves = np.array_split(np.argsort(pieces), 2)
         parts = [(half, self.read(files[half], rows[half])) for half in halves]
         names = list(dict.fromkeys(name for _, part in parts for name in part))
@@ -152,14 +152,15 @@ class SpanSource:
         if not addresses.all():
             return None
         starts = addresses + at.offsets
-        memory.read_ahead(starts, at.lengths)
-        return starts, starts + at.lengths
+        memory.read_ahead(starts, ends := starts + at.lengths)
+        return starts, ends
 
     def read(self, files: Ints, at: Locations) -> list[bytes]:
         """The first files to be used are mapped. Any beyond the bound are read with `pread`."""
         addresses = self._addresses_of(files, at)
         starts = addresses + at.offsets
         ends = np.where(addresses == 0, starts, starts + at.lengths)
+        memory.read_ahead(starts, ends)
         records: list[bytes] = memory.strings_between(starts, ends, text=False)
         for place in np.flatnonzero(addresses == 0).tolist():
             entry = self._context.files.entry(int(files[place]))

@@ -9,16 +9,11 @@ import torch
 from loaders.columns import BFLOAT16, Array, Column, Columns, as_list, common_dtype
 
 
-def to_tensor(array: Array, own: bool = False) -> torch.Tensor:
-    """A tensor over the same memory, unless its dtype must widen for torch to index with it.
-
-    With `own`, a view of another array is copied too.
-    """
+def to_tensor(array: Array) -> torch.Tensor:
+    """A tensor over the same memory, unless its dtype must widen for torch to index with it."""
     kind = array.dtype.char
     if kind in "HI":  # uint16 and uint32
         return torch.from_numpy(array.astype(np.int64))
-    if own and array.base is not None:
-        array = array.copy("K")
     if kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -74,17 +69,14 @@ def transformed(rows: list[Any], transform: Callable[[Any], Any] | None) -> list
         raise RuntimeError("The transform raised StopIteration.") from error
 
 
-def to_batch(columns: Columns, tensor_names: Container[str], own: bool = False) -> dict[str, Any]:
-    """Numbers and same-shaped tensors stacked, the rest as lists. `own` copies what is a view."""
-    return {
-        name: to_tensor(column, own)
-        if type(column) is np.ndarray
-        else _stacked(column, name in tensor_names)
-        for name, column in columns.items()
-    }
+def to_batch(columns: Columns, tensor_names: Container[str]) -> dict[str, Any]:
+    return {name: batched(column, name in tensor_names) for name, column in columns.items()}
 
 
-def _stacked(column: Any, is_tensor: bool) -> Any:
+def batched(column: Column, is_tensor: bool) -> Any:
+    """Numbers and same-shaped tensors as one tensor, and the rest as a list."""
+    if isinstance(column, np.ndarray):
+        return to_tensor(column)
     if column and type(column[0]) is np.ndarray and set(map(type, column)) == {np.ndarray}:
         dtype = common_dtype([array[None] for array in column])
         if dtype is not None:
@@ -111,7 +103,7 @@ def collate(items: Sequence[Any], stored: Column | Columns | None = None) -> Any
     if all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
         arrays = [np.asarray(item) for item in items]
         if all(array.dtype.kind in "biufc" for array in arrays):
-            return _stacked([array.copy() for array in arrays], False)
+            return batched([array.copy() for array in arrays], False)
     if kinds == {torch.Tensor} and len({(item.shape, item.dtype) for item in items}) == 1:
         return torch.stack(list(items))
     return list(items)

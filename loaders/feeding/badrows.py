@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class BadRows:
         self._seen: set[int] = set()
         self.replaced = 0
 
-    def note(self, manifest: Manifest, bad: list[tuple[int, str]], rows_so_far: int) -> None:
+    def note(self, manifest: Manifest, bad: Sequence[tuple[int, str]], rows_so_far: int) -> None:
         if not self._seen:
             log.warning("%s It is replaced; all such rows are listed in %s.", bad[0][1], self.path)
         at, lines = manifest.locate(np.array([position for position, _ in bad])), []

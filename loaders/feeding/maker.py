@@ -1,10 +1,10 @@
 """Make the batch for a planned step. The same code runs in the caller, a thread or a worker."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any
 
@@ -14,10 +14,10 @@ import torch
 from loaders import tensors
 from loaders.columns import Columns, as_list
 from loaders.dataset import ManifestDataset
-from loaders.errors import ShardcatError
 from loaders.feeding.recovery import StepReader
 from loaders.feeding.seeding import seeded
 from loaders.feeding.sequences import as_sequences, pack
+from loaders.feeding.sharing import UNREADABLE, SharedRead
 from loaders.order.permutation import key_from
 from loaders.order.plan import Options, Plan, Step
 from loaders.order.rules import Blocks, Pack
@@ -31,7 +31,7 @@ class Made:
 
     batch: Any
     error: Exception | None
-    bad: list[tuple[int, str]]
+    bad: Sequence[tuple[int, str]]
     """The positions that were replaced, and why."""
 
 
@@ -78,54 +78,55 @@ class Maker:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plan": None}
 
-    def make(self, steps: list[Step]) -> Results:
-        """The steps' batches, up to the first that fails."""
+    def make(self, steps: list[Step], lazily: bool = False) -> Results:
+        """The steps' batches, up to the first that fails.
+
+        `lazily` leaves the copying of each batch until it is asked for. It then takes the memory
+        that the last one freed, which is still in the processor's cache.
+        """
         started, rows = time.perf_counter(), self._dataset._rows
         rows.context.locality = self._locality
-        parts: list[Columns | None] = []
-        for _, alike in groupby(steps, attrgetter("epoch", "group")):
-            parts += self._read_together(rows, list(alike))
-        made: Iterable[Made] = self._finished(rows, steps, parts)
-        # What is left of a shared read is a copy for each batch. Made as it is asked for, a batch
-        # takes the memory that the last one freed, which is still in the processor's cache.
-        if self.runs_python or None in parts:
+        runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
+        shared = [self._share(rows, run) for run in runs]
+        made: Iterable[Made] = self._finished(rows, runs, shared)
+        if not lazily or self.runs_python or None in shared:
             made = list(made)
-        size = sum(c.nbytes for c in (parts[0] or {}).values() if isinstance(c, np.ndarray))
-        return Results(made, time.perf_counter() - started, size * len(steps), *_take_counts(rows))
+        size = sum(read.nbytes for read in shared if read)
+        return Results(made, time.perf_counter() - started, size, *_take_counts(rows))
 
     def _finished(
-        self, rows: Rows, steps: list[Step], parts: list[Columns | None]
+        self, rows: Rows, runs: list[list[Step]], shared: list[SharedRead | None]
     ) -> Iterator[Made]:
         plan = self._own_plan if self._replace else None
-        for step, shared in zip(steps, parts, strict=True):
-            reader = StepReader(rows, step, self._key(rows, step), plan)
-            try:
-                batch = (
-                    self._packed(reader, self._pack) if self._pack else self._batch(reader, shared)
-                )
-            except Exception as error:
-                yield Made(None, error, reader.bad)
-                return
-            yield Made(batch, None, reader.bad)
-            del batch
+        is_plain = not (self.runs_python or self._collate_fn or self._may_pad)
+        for run, read in zip(runs, shared, strict=True):
+            key = self._key(rows, run[0])
+            for step, part in zip_longest(run, read.parts(is_plain) if read else ()):
+                if part and is_plain:
+                    yield Made(part, None, ())
+                    continue
+                reader = StepReader(rows, step, key, plan)
+                try:
+                    batch = (
+                        self._packed(reader, self._pack)
+                        if self._pack
+                        else self._batch(reader, part)
+                    )
+                except Exception as error:
+                    yield Made(None, error, reader.bad)
+                    return
+                yield Made(batch, None, reader.bad)
+                del batch
 
-    def _read_together(self, rows: Rows, steps: list[Step]) -> list[Columns | None]:
-        """Views of one read for all these steps: its fixed cost would dominate small batches."""
-        separately: list[Columns | None] = [None] * len(steps)
+    def _share(self, rows: Rows, steps: list[Step]) -> SharedRead | None:
         if len(steps) == 1 or not self._together:
-            return separately
+            return None
         try:
-            columns = rows.read(
-                np.concatenate([s.positions for s in steps]), self._key(rows, steps[0])
-            )
-        except (ShardcatError, OSError):
-            return separately
-        # A null or an odd shard in one batch must not change the form of its neighbours.
-        self._together = _is_uniform(columns)
-        if not self._together:
-            return separately
-        bounds = pairwise(accumulate((len(step.positions) for step in steps), initial=0))
-        return [{name: c[start:end] for name, c in columns.items()} for start, end in bounds]
+            shared = SharedRead(rows, steps, self._key(rows, steps[0]))
+        except UNREADABLE:
+            return None
+        self._together = shared.is_uniform
+        return shared if self._together else None
 
     def _batch(self, reader: StepReader, shared: Columns | None) -> Any:
         rows, step, columns = reader.rows, reader.step, shared or reader.columns()
@@ -134,7 +135,7 @@ class Maker:
         if not self.runs_python:
             if isinstance(self._collate_fn, TrimPadding):
                 columns = self._collate_fn.trim(columns)
-            return tensors.to_batch(columns, rows.tensor_names, own=shared is not None)
+            return tensors.to_batch(columns, rows.tensor_names)
         with self._seeded(step):
             items = reader.items(columns, self._transform)
             batch = self._collate_fn(items) if self._collate_fn else tensors.collate(items, columns)
@@ -182,12 +183,6 @@ class Maker:
         return seeded(
             key_from(self._options.seed, step.epoch, step.number, self._rank, "transform")
         )
-
-
-def _is_uniform(columns: Columns) -> bool:
-    """Whether any slice of these columns is what reading only its rows would give."""
-    lists = (column for column in columns.values() if isinstance(column, list))
-    return all({type(None), int, float, bool}.isdisjoint(map(type, column)) for column in lists)
 
 
 def _take_counts(rows: Rows) -> tuple[int, int]:

@@ -24,8 +24,8 @@ from loaders.errors import ShardcatError
 from loaders.feeding.maker import Maker, Results
 from loaders.order.plan import Step
 
-_MOST_STEPS = 64
-_SHARED_BYTES = 2 << 20
+_MOST_STEPS = 128
+_SHARED_BYTES = 16 << 20
 _SLOW_STEP_SECONDS = 0.001
 _PIPE_BYTES = 256 << 10
 
@@ -71,7 +71,7 @@ class InCaller(Workers):
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
         for task in tasks:
-            yield self._maker.make(task)
+            yield self._maker.make(task, lazily=True)
 
 
 class Threads(Workers):
@@ -112,7 +112,7 @@ class Ahead(Workers):
         task, coming, loop_is_slow = next(tasks, None), None, False
         with ThreadPoolExecutor(1, "shardcat") as pool:
             while task:
-                results: Results = coming.result() if coming else self._maker.make(task)
+                results: Results = coming.result() if coming else self._maker.make(task, True)
                 rest = len(task) * _SLOW_STEP_SECONDS
                 task = next(tasks, None)
                 coming = pool.submit(self._maker.make, task) if task and loop_is_slow else None

@@ -4,11 +4,13 @@ Saved loader states depend on every constant here.
 """
 
 import hashlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from loaders.columns import Array, Ints
+from loaders.columns import Array, Ints, Places
 
 Keys: TypeAlias = Array
 """Of uint64."""
@@ -63,29 +65,48 @@ def _by_sorting(indices: Ints, sizes: Ints, keys: Keys) -> Ints:
 
 def _feistel(indices: Ints, sizes: Ints, keys: Keys) -> Ints:
     """Permute the next power of two, and go round again from any result that is out of range."""
-    bits = np.frexp(sizes - 1)[1].astype(np.uint64)
-    values = _encrypt(indices.astype(np.uint64), bits, keys)
-    limits = sizes.astype(np.uint64)
-    outside = np.flatnonzero(values >= limits)
+    bits = np.frexp(sizes - 1)[1].astype(np.int64)
+    rounds = keys + np.arange(1, _ROUNDS + 1, dtype=np.uint64)[:, None] * _GOLDEN
+    if len(keys) == len(sizes) == 1 and (count := 1 << (int(bits[0]) + 1) // 2) < len(indices):
+        # A half has fewer possible values than there are indices, so its noise is looked up.
+        tables = [table.take for table in _noise(np.arange(count), rounds)]
+
+        def encrypt(values: Ints, places: Places) -> Ints:
+            return _encrypt(values, int(bits[0]), tables)
+    else:
+
+        def encrypt(values: Ints, places: Places) -> Ints:
+            noises = [partial(_noise, keys=key) for key in _at(rounds, places)]
+            return _encrypt(values, _at(bits, places), noises)
+
+    values = encrypt(indices.astype(np.int64), slice(None))
+    outside = np.flatnonzero(values >= sizes)
     while len(outside):
-        some = (array if len(array) == 1 else array[outside] for array in (bits, keys, limits))
-        some_bits, some_keys, some_limits = some
-        values[outside] = again = _encrypt(values[outside], some_bits, some_keys)
-        outside = outside[again >= some_limits]
-    return values.astype(np.int64)
+        values[outside] = again = encrypt(values[outside], outside)
+        outside = outside[again >= _at(sizes, outside)]
+    return values
 
 
-def _encrypt(values: Keys, bits: Keys, keys: Keys) -> Keys:
+def _at(array: Array, places: Places) -> Array:
+    return array if array.shape[-1] == 1 else array[..., places]
+
+
+def _encrypt(values: Ints, bits: int | Ints, noises: Sequence[Callable[[Ints], Ints]]) -> Ints:
     widths = [bits >> 1, bits - (bits >> 1)]
     masks = [(1 << width) - 1 for width in widths]
     halves = [values & masks[0], values >> widths[0]]
-    for number in range(_ROUNDS):
+    for number, noise in enumerate(noises):
         side = number & 1
-        keys = keys + _GOLDEN
-        noise = (halves[1 - side] + keys) * 0xBF58476D1CE4E5B9
-        noise ^= noise >> 32
-        noise *= 0x94D049BB133111EB
         # Adding, unlike xor, also gives odd permutations.
-        halves[side] = (halves[side] + (noise >> 32)) & masks[side]
-    joined: Keys = halves[1] << widths[0] | halves[0]
-    return joined
+        halves[side] += noise(halves[1 - side])
+        halves[side] &= masks[side]
+    return halves[1] << widths[0] | halves[0]
+
+
+def _noise(values: Ints, keys: Keys) -> Ints:
+    noise: Keys = values.view(np.uint64) + keys
+    noise *= 0xBF58476D1CE4E5B9
+    noise ^= noise >> 32
+    noise *= 0x94D049BB133111EB
+    noise >>= 32
+    return noise.view(np.int64)

@@ -6,6 +6,7 @@ Nothing here knows of workers. Ranks only take slices.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 
 import numpy as np
 
@@ -108,21 +109,18 @@ class Plan:
             padding = lengths == 0
             starts = starts + np.where(padding, rank % counts, rank * each + np.minimum(rank, more))
             lengths = np.maximum(lengths, 1)
-            spans = zip(
-                numbers.tolist(), starts.tolist(), lengths.tolist(), padding.tolist(), strict=True
-            )
             if self._stream:
-                for number, begin, length, is_padding in spans:
+                spans = (numbers.tolist(), starts.tolist(), lengths.tolist(), padding.tolist())
+                for number, begin, length, is_padding in zip(*spans, strict=True):
                     positions, documents = self._stream.documents(epoch, begin, length)
                     yield Step(epoch, number, positions, is_padding, documents)
                 continue
-            places = np.arange(lengths.sum()) + np.repeat(
-                starts - (np.cumsum(lengths) - lengths), lengths
-            )
-            positions, done = self._positions(epoch, places), 0
-            for (number, _, length, is_padding), group in zip(spans, groups.tolist(), strict=True):
-                yield Step(epoch, number, positions[done : done + length], is_padding, None, group)
-                done += length
+            ends = np.cumsum(lengths)
+            places = np.arange(ends[-1]) + np.repeat(starts - (ends - lengths), lengths)
+            slices = map(slice, (ends - lengths).tolist(), ends.tolist())
+            parts = map(self._positions(epoch, places).__getitem__, slices)
+            rest = padding.tolist(), repeat(None), groups.tolist()
+            yield from map(Step, repeat(epoch), numbers.tolist(), parts, *rest)
 
     def substitute(self, epoch: int, position: int, attempt: int) -> int:
         """A random position of the same group, stage and component."""

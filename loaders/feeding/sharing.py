@@ -1,0 +1,68 @@
+"""One look-up for several steps. Its fixed cost would dominate each small batch."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from loaders import tensors
+from loaders.columns import Column, Pending
+from loaders.errors import ShardcatError
+from loaders.order.plan import Step
+from loaders.rows import Rows
+from loaders.sources import RECHECK_SECONDS
+
+UNREADABLE = ShardcatError, OSError, ValueError, OverflowError
+"""A step that meets one of these is read on its own, which retries or names the row."""
+
+_LONERS = frozenset({type(None), int, float, bool})
+
+
+class SharedRead:
+    def __init__(self, rows: Rows, steps: list[Step], key: int) -> None:
+        self._expires = time.monotonic() + RECHECK_SECONDS
+        self._tensor_names = rows.tensor_names
+        self._sizes = [len(step.positions) for step in steps]
+        self._columns = rows.find(np.concatenate([step.positions for step in steps]), key)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(c.nbytes for c in self._columns.values() if not isinstance(c, list))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether each step gets what it would alone. A null in one changes a column's form."""
+        lists = (column for column in self._columns.values() if isinstance(column, list))
+        return all(_LONERS.isdisjoint(map(type, column)) for column in lists)
+
+    def parts(self, as_batches: bool) -> Iterator[dict[str, Any]]:
+        """Each step's columns or finished batch, until the rest must be read on their own."""
+        edges = list(accumulate(self._sizes, initial=0))
+        spans = list(map(slice, edges, edges[1:]))
+        parts: deque[dict[str, Any]] = deque(dict(self._columns) for _ in spans)
+        pending, finish = [], tensors.batched if as_batches else _unchanged
+        for name, column in self._columns.items():
+            is_tensor = name in self._tensor_names
+            if isinstance(column, Pending):
+                pending.append((name, column, is_tensor))
+                continue
+            for part, rows in zip(parts, spans, strict=True):
+                # A copy, so that a batch that is kept does not hold its neighbours.
+                part[name] = finish(column[rows].copy(), is_tensor)
+        for rows in spans:
+            # After a pause the files must be looked at again, as they may have been rewritten.
+            if pending and time.monotonic() > self._expires:
+                return
+            try:
+                for name, column, is_tensor in pending:
+                    parts[0][name] = finish(column[rows], is_tensor)
+            except UNREADABLE:
+                return
+            yield parts.popleft()
+
+
+def _unchanged(column: Column, is_tensor: bool) -> Column:
+    return column
