@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import pyarrow as pa
@@ -116,7 +117,7 @@ def transposed(rows: Sequence[dict[str, Any]], fields: Fields = None) -> dict[st
         for row in rows:
             merged.update(row)
         fields = merged.keys()
-    return {name: [row.get(name) for row in rows] for name in fields}
+    return {name: list(map(dict.get, rows, repeat(name))) for name in fields}
 
 
 def narrowed(batch: pa.RecordBatch, fields: Fields) -> pa.RecordBatch:

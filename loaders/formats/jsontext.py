@@ -29,6 +29,18 @@ def checked_loads(text: bytes, deepest: int) -> Any:
     return value
 
 
+def quick_loads(texts: list[bytes], deepest: int) -> list[Any] | None:
+    """`checked_loads` of many texts with no Python for each, or None if one needs a closer look."""
+    # Each level of nesting takes two bytes, and one of them opens it.
+    long = texts if max(map(len, texts), default=0) > 2 * deepest else []
+    if any(text.count(b"{") + text.count(b"[") > deepest for text in long):
+        return None
+    try:
+        return list(map(_decode, texts))
+    except (ValueError, RecursionError):
+        return None
+
+
 def _is_flat(value: Any) -> bool:
     return type(value) is dict and {dict, list}.isdisjoint(map(type, value.values()))
 

@@ -7,7 +7,7 @@ A row's fields are `key`, each member by its extension, and `json/<name>` for ea
 import mmap
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -184,8 +184,8 @@ def _regular_chunk(file: File, data: Any, table: tartable.Table, part: slice) ->
     offsets, sizes, starts = table.offsets[part], table.sizes[part], table.starts[part]
     chunk = Chunk(len(starts), {"key": table.keys[part]})
     for at, extension in enumerate(table.extensions):
-        spans = zip(offsets[:, at].tolist(), (offsets + sizes)[:, at].tolist(), strict=True)
-        _add_member(file, chunk, extension, sizes[:, at], (data[a:b] for a, b in spans))
+        spans = map(slice, offsets[:, at].tolist(), (offsets + sizes)[:, at].tolist())
+        _add_member(file, chunk, extension, sizes[:, at], map(data.__getitem__, spans))
     chunk.spans = starts, offsets[:, -1] + sizes[:, -1] - starts
     return chunk
 
@@ -211,7 +211,7 @@ def _walked_chunk(file: File, data: Any, keys: list[str], samples: list[_Sample]
 
 
 def _add_member(
-    file: File, chunk: Chunk, extension: str, sizes: Any, bodies: Iterator[bytes | None]
+    file: File, chunk: Chunk, extension: str, sizes: Any, bodies: Iterable[bytes | None]
 ) -> None:
     """Index one kind of member. `bodies` is read only if their content is needed."""
 
@@ -235,7 +235,9 @@ def _add_member(
         chunk.kinds[extension] = "image"
     chunk.lengths[extension] = pa.array(sizes, pa.int64())
     if extension == "json":
-        values = decoded(partial(jsontext.checked_loads, deepest=limits.NESTING.value))
+        bodies, deepest = list(bodies), limits.NESTING.value
+        values = jsontext.quick_loads([b"{}" if body is None else body for body in bodies], deepest)
+        values = values or decoded(partial(jsontext.checked_loads, deepest=deepest))
         objects = [value if type(value) is dict else {} for value in values]
         names = dict.fromkeys(chain.from_iterable(objects))
         limits.COLUMNS.check(len(names), f"The count of JSON keys in {file.path}")
