@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.harness import all_rows, compare, prepared, race, require
+from benchmarks.harness import all_rows, compare, drain, prepared, race, require
 from examples.synthetic import write_tiles
 from loaders import Loader, ManifestDataset
 from loaders.images import decode_with_pillow
@@ -75,17 +75,23 @@ def main() -> None:
     require(bool((ready["jpg"].float() - decoded["jpg"]).abs().mean() < 4), "both decoders agree")
     tars = Tars(sorted(map(str, corpus.rglob("*.tar"))))
     print(torch.cuda.get_device_name())
+
+    def feeds() -> dict[str, Iterable[Any]]:
+        return {
+            "shardcat": loader().endless(),
+            "decode=gpu": loader(decode="gpu").endless(),
+            "tarfile and Pillow": DataLoader(tars, BATCH, num_workers=CORES, pin_memory=True),
+        }
+
+    rates = race({side: drain(batches, STEPS, BATCH) for side, batches in feeds().items()}, 3)
+    for side in ("shardcat", "decode=gpu"):
+        compare(f"no model, {side}", rates, "tarfile and Pillow", None, ours=side)
     for name, network in (
         ("ResNet-50", models.resnet50()),
         ("ViT-S", models.VisionTransformer(224, 16, 12, 6, 384, 1536)),
     ):
         model = network.to("cuda", memory_format=torch.channels_last)
-        sides: dict[str, Iterable[Any]] = {
-            "a batch on the card": repeat(ready),
-            "shardcat": loader().endless(),
-            "decode=gpu": loader(decode="gpu").endless(),
-            "tarfile and Pillow": DataLoader(tars, BATCH, num_workers=CORES, pin_memory=True),
-        }
+        sides = {"a batch on the card": repeat(ready), **feeds()}
         rates = race({side: trainer(model, batches) for side, batches in sides.items()}, 3)
         for side in list(sides)[1:]:
             target = None if "tarfile" in side else 0.97

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import tarfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,15 @@ def as_tensor(image: Image.Image) -> torch.Tensor:
 
 def with_pillow(row: dict[str, Any]) -> torch.Tensor:
     return as_tensor(Image.open(io.BytesIO(row["jpg"])).convert("RGB"))
+
+
+def with_simplejpeg(row: dict[str, Any]) -> torch.Tensor:
+    return torch.from_numpy(simplejpeg.decode_jpeg(row["jpg"])).permute(2, 0, 1)
+
+
+def cropped(image: torch.Tensor) -> torch.Tensor:
+    top, left = torch.randint(32, (2,)).tolist()
+    return image[:, top : top + 192, left : left + 192]
 
 
 def decode_only(jpegs: list[bytes], threads: int) -> int:
@@ -68,7 +78,7 @@ def time_reading(corpus: Path, tars: list[str]) -> None:
     floor = partial(decode_only, [row["jpg"] for row in rows])
 
     converted = prepared("tiles-litdata", partial(litdata_peer.convert, "tiles", corpus))
-    streaming = litdata.StreamingDataset(str(converted), shuffle=True, transform=with_pillow)
+    streaming = litdata.StreamingDataset(str(converted), shuffle=True, transform=with_simplejpeg)
     web = webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow)
     rates = race(
         {
@@ -91,6 +101,25 @@ def time_reading(corpus: Path, tars: list[str]) -> None:
     rates = race({"shardcat": alone, "decoding alone": partial(floor, 1)})
     os.sched_setaffinity(0, cores)
     compare("tiles, one core", rates, "decoding alone", 0.85)
+
+
+def time_transforms(corpus: Path, tars: list[str]) -> None:
+    """A random crop in Python, which takes the Loader from threads to processes."""
+    ours = ManifestDataset(
+        all_rows("tiles", corpus / "shards"),
+        columns=["jpg"],
+        images="tensor",
+        transform=lambda row: cropped(row["jpg"]),
+    )
+    web = webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow).map(cropped)
+    sides: dict[str, Iterable[Any]] = {
+        "shardcat": Loader(ours, BATCH, shuffle=True, num_workers=2),
+        "no workers": Loader(ours, BATCH, shuffle=True),
+        "webdataset": DataLoader(web, BATCH, num_workers=2),
+    }
+    rates = race({name: drain(batches, BATCHES, BATCH) for name, batches in sides.items()})
+    compare("tiles, cropped by two workers", rates, "no workers", 0.8)
+    compare("tiles, cropped by two workers", rates, "webdataset", None)
 
 
 def time_filtering(corpus: Path, tars: list[str]) -> None:
@@ -125,7 +154,7 @@ def main() -> None:
     torch.set_num_threads(1)
     corpus = prepared("tiles-40", partial(write_tiles, shards=40, rows=1000))
     tars = sorted(map(str, corpus.rglob("*.tar")))
-    for part in (time_reading, time_filtering, time_indexing):
+    for part in (time_reading, time_transforms, time_filtering, time_indexing):
         part(corpus, tars)
 
 

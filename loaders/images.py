@@ -37,7 +37,7 @@ class Decoder:
     mode: Mode = "pil"
     size: tuple[int, int] | None = None
     """Height and width. Images are scaled to cover it and cropped about their centre."""
-    allocate: Callable[[tuple[int, ...]], Array] = memory.reused_bytes
+    allocate: memory.Allocate = memory.reused_bytes
     """Gives the bytes that a batch is decoded into."""
 
     @property

@@ -17,7 +17,9 @@ from loaders.feeding.badrows import BadRows
 from loaders.feeding.device import Delivery, checked_device, moved, pinned_bytes
 from loaders.feeding.gpujpeg import JpegStage, LeaveJpegs
 from loaders.feeding.maker import Maker
-from loaders.feeding.workers import Ahead, InCaller, Processes, Threads, Workers, results_of
+from loaders.feeding.processes import Processes
+from loaders.feeding.workers import Ahead, InCaller, Threads, Workers, results_of
+from loaders.memory import Allocate, reused_bytes
 from loaders.order.plan import Step
 from loaders.order.rules import Batching, Shuffle, whole_number
 from loaders.sources import cores
@@ -67,6 +69,7 @@ class Loader:
         self._num_workers = whole_number("num_workers", num_workers, 0)
         self._collate_fn, self._replace = collate_fn, on_error == "replace"
         self._device = None if device is None else checked_device(device)
+        self._to_gpu = self._device is not None and self._device.type == "cuda"
         self._jpegs = None if decode == "cpu" else self._jpeg_stage(decode)
         self._bad = BadRows(dataset._path, error_log, max_error_rate)
         self._counts = dict.fromkeys(("rows", "batches", "cache_hits", "cache_misses"), 0)
@@ -145,7 +148,7 @@ class Loader:
                 "decode='gpu' decodes whole batches, so it needs images='tensor', and no "
                 "transform, collate_fn or references. Augment the batch in the training loop."
             )
-        if self._device is None or self._device.type != "cuda":
+        if not self._to_gpu:
             raise UsageError("decode='gpu' needs a GPU. Pass device='cuda'.")
         return JpegStage(dataset._decoder.size)
 
@@ -154,8 +157,11 @@ class Loader:
         decoder = dataset._decoder
         if self._jpegs:
             return dataset._varied(_decoder=LeaveJpegs("tensor", decoder.size))
-        to_gpu = self._device is not None and self._device.type == "cuda"
-        if to_gpu and decoder.mode == "tensor" and not (dataset.transform or self._collate_fn):
+        if (
+            self._to_gpu
+            and decoder.mode == "tensor"
+            and not (dataset.transform or self._collate_fn)
+        ):
             return dataset._varied(_decoder=replace(decoder, allocate=pinned_bytes))
         return dataset
 
@@ -169,7 +175,8 @@ class Loader:
             maker = Maker(
                 dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
             )
-            self._workers = key, _workers_for(maker, self._num_workers)
+            allocate = pinned_bytes if self._to_gpu else reused_bytes
+            self._workers = key, _workers_for(maker, self._num_workers, allocate)
         return self._workers[1]
 
     def _batches(self, endless: bool) -> Generator[Any]:
@@ -208,9 +215,9 @@ class Loader:
                 yield from zip(task, results.made, strict=False)
 
 
-def _workers_for(maker: Maker, count: int) -> Workers:
+def _workers_for(maker: Maker, count: int, allocate: Allocate) -> Workers:
     if maker.runs_python:
-        return Processes(maker, count) if count else InCaller(maker)
+        return Processes(maker, count, allocate) if count else InCaller(maker)
     if maker.is_remote:
         return Threads(maker, max(count, _REMOTE_STEPS))
     if not maker.decodes_images:

@@ -10,13 +10,17 @@ import math
 import mmap
 import resource
 import time
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from loaders.columns import Array, Ints
+
+Allocate: TypeAlias = Callable[[tuple[int, ...]], Array]
+"""Gives bytes in this shape, to be filled."""
 
 _BASE = mmap.PAGESIZE  # A buffer may not start at address 0.
 _LOOK_SECONDS = 0.02

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from loaders.columns import BFLOAT16, Array, Column, Columns, as_list, common_dtype
+from loaders.memory import reused_bytes
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -105,8 +106,19 @@ def collate(items: Sequence[Any], stored: Column | Columns | None = None) -> Any
         if all(array.dtype.kind in "biufc" for array in arrays):
             return batched([array.copy() for array in arrays], False)
     if kinds == {torch.Tensor} and len({(item.shape, item.dtype) for item in items}) == 1:
-        return torch.stack(list(items))
+        return _stacked(items)
     return list(items)
+
+
+def _stacked(items: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Images stay channels-last: reordering their bytes would take longer than decoding them."""
+    first = items[0]
+    is_image = first.dtype == torch.uint8 and first.ndim == 3 and first.is_cpu
+    if not (is_image and first.layout == torch.strided and first.stride(0) == 1 < len(first)):
+        return torch.stack(list(items))
+    channels, height, width = first.shape
+    room = torch.from_numpy(reused_bytes((len(items), height, width, channels)))
+    return torch.stack([item.permute(1, 2, 0) for item in items], out=room).permute(0, 3, 1, 2)
 
 
 def _numbers(values: list[Any], stored: Any) -> Any:

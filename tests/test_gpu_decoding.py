@@ -3,7 +3,7 @@
 import pytest
 import torch
 from PIL import Image
-from support import dataset_of, image_bytes, pixels, write_parquet
+from support import dataset_of, image_bytes, pixels, write_parquet, write_tar
 
 from loaders import Loader, ShardcatError
 from loaders.feeding.gpujpeg import Encoded, JpegStage, LeaveJpegs
@@ -54,6 +54,21 @@ def test_loader_decodes_on_the_gpu(cat):
     (found,), (expected,) = Loader(dataset, 5, device="cuda", decode="gpu"), Loader(dataset, 5)
     assert found["image"].is_cuda
     assert_close(found["image"], expected["image"])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("decode", "transform"), [("gpu", None), ("cpu", None), ("cpu", dict)])
+def test_images_are_whole_while_the_gpu_is_busy(cat, decode, transform):
+    pytest.importorskip("torchvision")
+    images = (Image.fromarray(pixels(n, 3, 3)).resize((128, 128)) for n in range(640))
+    write_tar("data/s.tar", {f"{n}.jpg": image_bytes(i, "JPEG") for n, i in enumerate(images)})
+    cat.build("data")
+    dataset = dataset_of(cat, images="tensor", transform=transform)
+    work, found = torch.rand(4096, 4096, device="cuda"), []
+    for batch in Loader(dataset, 16, device="cuda", decode=decode, num_workers=2):
+        work = (work @ work).tanh()
+        found.append(batch["jpg"].clone())
+    assert_close(torch.cat(found), torch.cat([batch["jpg"] for batch in Loader(dataset, 16)]))
 
 
 def test_options_that_cannot_work_are_refused(cat, numbers):

@@ -98,3 +98,15 @@ def test_deep_grey_alpha_and_odd_exif_give_the_right_pixels(cat):
     for images in ("pil", "tensor"):
         for found, (_, expected) in zip(as_arrays(cat, images), cases, strict=True):
             np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_transformed_images_are_stacked_as_they_lie(cat, workers):
+    write_parquet("data/s.parquet", {"image": [image_bytes(pixels(n, 300, 400)) for n in range(3)]})
+    cat.build("data")
+    flipped = dataset_of(cat, images="tensor", transform=lambda row: row["image"].flip(2))
+    (batch,) = Loader(flipped, 3, num_workers=workers)
+    assert batch.is_contiguous(memory_format=torch.channels_last)
+    assert np.array_equal(
+        batch.permute(0, 2, 3, 1), [pixels(n, 300, 400)[:, ::-1] for n in range(3)]
+    )

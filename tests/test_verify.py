@@ -38,7 +38,7 @@ def overwrite_keeping_time(path, old, new):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_changed_shard_is_refused_and_a_copy_is_not(cat, name, monkeypatch):
-    monkeypatch.setattr(sources, "_RECHECK_SECONDS", -1)
+    monkeypatch.setattr(sources, "RECHECK_SECONDS", -1)
     path = WRITERS[name](f"data/{name}", "old")
     cat.build("data")
     manifest = cat.manifest(EVERYTHING, "m")

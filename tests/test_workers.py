@@ -13,14 +13,24 @@ import time
 from collections import namedtuple
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from loading import job, joined, manifest, shared, start_method, values
-from support import CHECKOUT, dataset_of, plain, write_arrow, write_parquet
+from support import (
+    CHECKOUT,
+    dataset_of,
+    image_bytes,
+    pixels,
+    plain,
+    run_python,
+    write_arrow,
+    write_parquet,
+    write_tar,
+)
 from torch.nn.utils.rnn import pack_sequence
 
 from loaders import Loader, Pack, ShardcatError
@@ -127,6 +137,29 @@ def test_break_stops_threads():
     for _batch in loader.endless():
         break
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardcat")]
+
+
+def test_pass_left_unfinished_at_exit_says_nothing(cat):
+    write_tar("data/s.tar", {f"{n}.jpg": image_bytes(pixels(n), "JPEG") for n in range(9)})
+    cat.build("data")
+    cat.manifest("SELECT sample_id FROM samples", "m.manifest")
+    dataset = "loaders.ManifestDataset('m.manifest', images='tensor')"
+    script = f"batches = loaders.Loader({dataset}, 2, num_workers=2).endless(); next(batches)"
+    # A function ties the script's names into a cycle, which is collected late.
+    result = run_python("-c", f"import loaders\n{script}\ndef train(): pass")
+    assert (result.status, result.stderr) == (0, "")
+
+
+def growing(rows):
+    return torch.full((100_000 * (1 + rows[0]["n"] // 30),), rows[0]["n"], dtype=torch.int32)
+
+
+def test_reused_shared_memory_changes_no_batch_that_a_slow_loop_keeps():
+    loader, kept = Loader(shared(), 2, collate_fn=growing, num_workers=2), []
+    for batch in chain(islice(loader, 7), loader):
+        kept.append(batch)
+        time.sleep(0.01)
+    assert [batch.unique().tolist() for batch in kept] == [[n] for n in range(0, 108, 2)]
 
 
 def test_dead_worker_is_reported_and_the_next_pass_goes_on():

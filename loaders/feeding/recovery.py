@@ -46,7 +46,9 @@ class StepReader:
 
     def items(self, columns: Columns, transform: Callable[[Any], Any] | None) -> list[Any]:
         """The transformed rows. A transform says that a row is bad by raising ShardcatError."""
-        items = tensors.to_rows(columns, self.rows.tensor_names)
+        # These rows end up in one batch, so they may be views of its arrays rather than copies.
+        views = {n: list(c) for n, c in columns.items() if type(c) is np.ndarray and c.ndim > 1}
+        items = tensors.to_rows(columns | views, self.rows.tensor_names)
         if self.plan is None or transform is None:
             return tensors.transformed(items, transform)
         flag = {"is_padding": self.step.is_padding} if "is_padding" in columns else {}
