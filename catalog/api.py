@@ -16,7 +16,6 @@ from catalog.build import BuildReport, build
 from catalog.caching import cache_command
 from catalog.cluster import cluster_or_workers
 from catalog.commit import remove_dataset
-from catalog.discovery import Target
 from catalog.manifests import ManifestReport
 from catalog.querying import Query
 from catalog.records import Dataset
@@ -26,6 +25,7 @@ from catalog.selection.options import Selection, Weights, split_list
 from catalog.selection.select import SelectReport, select, selection_script
 from catalog.shell import run_shell
 from catalog.store import Connection
+from catalog.targets import Target
 from catalog.verifying import VerifyReport, manifest_tasks, verify
 from loaders import paths as urls
 from loaders.errors import UsageError

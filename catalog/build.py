@@ -1,11 +1,12 @@
 """`catalog build`: find the shards, scan those that are new, and commit as it goes."""
 
+import os
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from catalog import commit, records, store, views
-from catalog.parallel import choose_workers, map_shards
+from catalog.parallel import THREADED_BYTES, choose_workers, map_shards
 from catalog.planning import KnownShard, Plan, load_known, make_plan, recipe_of
 from catalog.progress import progress_bar, warn_all
 from catalog.records import Dataset, Settings
@@ -14,8 +15,8 @@ from catalog.saving import saving
 from catalog.scanning import Rules, ShardScan, ShardTask, scan_shard
 from catalog.store import Connection
 from loaders import storage
+from loaders.entry import UnreadableError, reading
 from loaders.errors import ShardcatError, listed, unknown
-from loaders.fileset import UnreadableError, reading
 from loaders.remote import files as objects
 from loaders.units import plural
 
@@ -115,9 +116,10 @@ class _Build:
         tasks, report = self._plan.tasks, self._report
         for shard, error in self._plan.errors.items():
             self._note_bad(shard, error)
-        in_arrow = all(task.parts[""].place.path.endswith(".parquet") for task in tasks)
+        suffixes = {os.path.splitext(task.parts[""].place.path)[1] for task in tasks}
+        threaded = min((THREADED_BYTES.get(suffix, 0) for suffix in suffixes), default=0)
         size = sum(task.size for task in tasks)
-        workers = choose_workers(self._request.workers, len(tasks), size, in_arrow)
+        workers = choose_workers(self._request.workers, len(tasks), size, threaded)
         with (
             closing(map_shards(_scan, ((self._rules(), t) for t in tasks), workers)) as scans,
             progress_bar(f"Scanning {report.dataset}", len(tasks)) as step,
@@ -148,13 +150,7 @@ class _Build:
 
     def _settled(self, scan: ShardScan, task: ShardTask) -> ShardScan:
         """The scan, redone if a shard ahead of it has since made other fields payload."""
-        rules = self._rules()
-        choices = {
-            (part, name): found.payload
-            for part, scanned in scan.parts.items()
-            for name, found in (scanned.index.fields.items() if scanned.index else ())
-            if found.payload is not None
-        }
+        rules, choices = self._rules(), scan.choices()
         if any(rules.choice(*key) not in (None, payload) for key, payload in choices.items()):
             return self._settled(scan_shard(rules, task), task)
         self._decided |= choices

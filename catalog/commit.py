@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from catalog import indexable, records, store, views
-from catalog.discovery import natural_key
+from catalog import indexable, locks, records, store, views
 from catalog.records import Dataset
 from catalog.scanning import PartScan, ShardScan
 from catalog.schema import Schema
 from catalog.sqltext import quoted, script
 from catalog.store import Connection, registered, scalar
+from catalog.targets import natural_key
 from loaders.order.permutation import subkeys
 from loaders.widening import conform
 
@@ -37,7 +37,7 @@ def drop_dataset(connection: Connection, dataset: Dataset) -> None:
 
 def claim_dataset(db: Path, name: str) -> AbstractContextManager[None]:
     """A build acts on a plan that it made earlier, so builds and drops of a dataset take turns."""
-    return store.claim(db, f"changes to {name!r}")
+    return locks.claim(db, f"changes to {name!r}")
 
 
 def remove_dataset(db: Path, name: str) -> None:

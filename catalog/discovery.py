@@ -1,142 +1,19 @@
-"""From the paths that a user gives to the shard files that they mean."""
+"""Which of the files under a path are shards."""
 
-import fnmatch
-import glob
-import json
 import os
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from catalog.progress import log
+from catalog.targets import Target
 from loaders import formats, storage
 from loaders import paths as urls
-from loaders.errors import ShardcatError, listed, reason
+from loaders.errors import ShardcatError, listed
 from loaders.formats.images import METADATA_NAMES
-from loaders.remote import files as objects
 from loaders.units import plural
 
-# Files that other tools leave beside shards, with extensions that shards have too.
-_NOT_DATA = re.compile(
-    r"(dataset_infos?|dataset_dict|state|index|config|.*_stats)\.json|__MACOSX|__pycache__"
-    r"|_temporary|_delta_log|_(common_)?metadata|_SUCCESS.*|.*\.duckdb\.annotations"
-)
 # These more often describe a dataset than hold it, so they count only where nothing else does.
 _MINOR = (".json", ".csv", ".npy", ".bin")
-
-
-@dataclass(frozen=True)
-class Target:
-    """An absolute file or folder, or the matches of a glob in that folder."""
-
-    base: str
-    glob: str = ""
-
-    @classmethod
-    def parse(cls, given: str | os.PathLike[str]) -> "Target":
-        path = os.path.expanduser(given).removeprefix("file://")
-        if urls.is_url(path):
-            parts = urls.absolute(path).split("/")
-            at = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-            return cls("/".join(parts[:at]), "/".join(parts[at:]))
-        if os.path.exists(path) or not glob.has_magic(path):
-            return cls(os.path.abspath(path))
-        parts = path.split(os.sep)
-        at = next(
-            at
-            for at, part in enumerate(parts)
-            if glob.has_magic(part) and not os.path.isdir(os.sep.join(parts[: at + 1]))
-        )
-        base = os.sep.join(parts[:at]) or (os.sep if at else ".")
-        return cls(os.path.abspath(base), os.sep.join(parts[at:]))
-
-    def __str__(self) -> str:
-        return os.path.join(self.base, self.glob) if self.glob else self.base
-
-    @property
-    def folder(self) -> str:
-        return os.path.dirname(self.base) if storage.is_file(self.base) else self.base
-
-    def files(self) -> list[str]:
-        """Every file that it covers, apart from hidden ones and other tools' leavings."""
-        if urls.is_url(self.base):
-            return [self.base] if storage.is_file(self.base) else _objects(self.base, self.glob)
-        if not self.glob:
-            return [self.base] if storage.is_file(self.base) else list(_walk(self.base, set()))
-        found: list[str] = []
-        seen: set[str] = set()
-        for match in sorted(glob.glob(self.glob, root_dir=self.base, recursive=True)):
-            path = os.path.normpath(os.path.join(self.base, match))
-            if not any(map(_NOT_DATA.fullmatch, match.split(os.sep))):
-                found += _walk(path, seen) if os.path.isdir(path) else [path]
-        return list(dict.fromkeys(found))
-
-
-def natural_key(path: str) -> tuple[list[list[str | int]], str]:
-    """Sorts `2` before `10`, folder by folder."""
-    parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
-    return [[int(p) if at % 2 else p for at, p in enumerate(pieces)] for pieces in parts], path
-
-
-def is_inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
-
-
-def _walk(folder: str, seen: set[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in seen:
-        return
-    seen.add(real)
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise ShardcatError(f"Cannot list {folder}: {reason(error)}. Check its access.") from error
-    if any(entry.name == "state.json" for entry in entries) and (saved := _saved_files(folder)):
-        yield from saved
-        return
-    for entry in entries:
-        if not entry.name.startswith(".") and not _NOT_DATA.fullmatch(entry.name):
-            yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
-
-
-def _objects(folder: str, pattern: str) -> list[str]:
-    """What `_walk` and a glob give on a disk. A glob that matches a folder takes all below it."""
-    found = []
-    for url in objects.below(folder):
-        parts = url[len(folder) + 1 :].split("/")
-        hidden = any(part.startswith(".") or _NOT_DATA.fullmatch(part) for part in parts)
-        if not hidden and (not pattern or _matches(parts, pattern.split("/"))):
-            found.append(url)
-    for state in (url for url in objects.below(folder) if url.endswith("/state.json")):
-        if saved := set(_saved_files(home := os.path.dirname(state)) or ()):
-            found = [url for url in found if url in saved or not is_inside(url, home)]
-    return sorted(found)
-
-
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _saved_files(folder: str) -> list[str] | None:
-    """The shards of a Hugging Face `save_to_disk` folder, which may also hold stale caches."""
-    try:
-        with storage.open_file(os.path.join(folder, "state.json")) as file:
-            state = json.load(file)
-        names = [entry["filename"] for entry in state["_data_files"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    if state.get("_indices_data_files"):
-        raise ShardcatError(
-            f"{folder} was saved with an index mapping, so its files are not its rows. "
-            "Load it with `datasets`, call flatten_indices(), and save it again."
-        )
-    return [urls.resolve(folder, name) for name in names]
 
 
 def find_shards(target: Target, format_name: str | None, sidecars: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from catalog import indexable
 from loaders import formats, limits
 from loaders.columns import Ints, is_list
-from loaders.fileset import reading
+from loaders.entry import reading
 from loaders.formats.base import Chunk, File
 from loaders.manifest.header import ROW_MASK
 from loaders.naming import row_name

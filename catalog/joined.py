@@ -13,8 +13,8 @@ from catalog.sqltext import literal, quoted, script, sql_type
 from catalog.store import Connection, registered
 from loaders import formats, paths, storage
 from loaders.columns import Ints, is_list
+from loaders.entry import reading
 from loaders.errors import ShardcatError, UsageError
-from loaders.fileset import reading
 from loaders.formats.base import File, Options
 from loaders.formats.lines import open_utf8
 from loaders.manifest.file import Manifest

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from catalog import ordering, querying, records, references, views
 from catalog.records import Dataset
-from catalog.sqltext import quoted, script
+from catalog.sqltext import literal, quoted, script
 from catalog.store import Connection
-from loaders import paths
+from loaders import formats, paths
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
 from loaders.manifest.writer import write_manifest
@@ -136,7 +136,9 @@ def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -
 
 def _locators(connection: Connection, datasets: dict[str, Dataset]) -> tuple[list[str], str]:
     """The hidden columns that the chosen rows need, and the join that gives them."""
-    in_place = dict(connection.sql(script("chosen_datasets", chosen=CHOSEN)).fetchall())
+    by_offset = ", ".join(map(literal, formats.BY_OFFSET))
+    found = connection.sql(script("chosen_datasets", chosen=CHOSEN, formats=by_offset))
+    in_place = dict(found.fetchall())
     used = [dataset for dataset in datasets.values() if dataset.id in in_place]
     added = []
     if any(in_place.values()):

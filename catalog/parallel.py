@@ -22,12 +22,13 @@ Result = TypeVar("Result")
 _POOL_BYTES = 64 << 20
 _BYTES_PER_TASK = 64 << 10
 # With smaller files the time goes to Python, and with more data a pool's start no longer shows.
-_THREADED_TASK_BYTES, _THREADED_BYTES = 1 << 20, 8 << 30
+_THREADED_TASK_BYTES = 1 << 20
+THREADED_BYTES = {".parquet": 8 << 30, ".tar": 2 << 30}
 
 
 @dataclass(frozen=True)
 class Threads:
-    """For work that is done inside Arrow, which releases the GIL. Threads start at once."""
+    """For work inside Arrow and numpy, which release the GIL. Threads start at once."""
 
     count: int
 
@@ -36,14 +37,17 @@ Workers: TypeAlias = Cluster | Threads | int
 
 
 def choose_workers(
-    workers: Cluster | int | None, tasks: int, size: int, in_arrow: bool = False
+    workers: Cluster | int | None, tasks: int, size: int, threaded_bytes: int = 0
 ) -> Workers:
-    """The number asked for. By default one per core, or one if the work is small."""
+    """The number asked for. By default one per core, or one if the work is small.
+
+    They are threads if the work is less than `threaded_bytes`.
+    """
     if isinstance(workers, Cluster):
         return workers if tasks else 1
     if workers is None:
         workers = min(cores(), 32) if size + tasks * _BYTES_PER_TASK > _POOL_BYTES else 1
-        if in_arrow and workers > 1 and _THREADED_TASK_BYTES * tasks < size < _THREADED_BYTES:
+        if workers > 1 and _THREADED_TASK_BYTES * tasks < size < threaded_bytes:
             return Threads(workers)
     return max(1, min(workers, tasks))
 

@@ -5,14 +5,15 @@ import os
 from dataclasses import dataclass, field, replace
 
 from catalog import sidecars
-from catalog.discovery import Target, find_shards, natural_key
+from catalog.discovery import find_shards
 from catalog.records import Dataset, Settings
 from catalog.request import place_of, target_of
 from catalog.scanning import PartTask, Place, ShardTask
 from catalog.store import Connection
+from catalog.targets import Target, natural_key
 from loaders import formats
+from loaders.entry import UnreadableError
 from loaders.errors import ShardcatError, reason
-from loaders.fileset import UnreadableError
 from loaders.storage import Stamp
 
 

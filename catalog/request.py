@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from catalog.cluster import Cluster
-from catalog.discovery import Target, is_inside
 from catalog.records import Dataset, Pattern, Settings
 from catalog.scanning import Place
+from catalog.targets import Target, is_inside
 from loaders import formats, storage
 from loaders import paths as urls
 from loaders.errors import ShardcatError, UsageError, listed

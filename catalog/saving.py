@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from catalog.locks import LockedError
 from catalog.scanning import ShardScan
-from catalog.store import LockedError
 from loaders.errors import ShardcatError
 
 _MOST_BYTES = 96 << 20
@@ -26,8 +26,7 @@ def saving(commit: Callable[[list[ShardScan]], None]) -> Iterator[Callable[[Shar
     def add(scan: ShardScan) -> None:
         nonlocal pending, size, due
         pending.append(scan)
-        indexes = (part.index for part in scan.parts.values() if part.index)
-        arrays = (field.values for index in indexes for field in index.fields.values())
+        arrays = (field.values for field in scan.fields().values())
         size += 24 * scan.rows + sum(array.get_total_buffer_size() for array in arrays)
         if size > _MOST_BYTES or time.monotonic() > due:
             scans, pending = pending, []

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from catalog.indexing import FileIndex, index_file
+from catalog.indexing import FieldIndex, FileIndex, index_file
 from loaders import formats, storage
+from loaders.entry import reading
 from loaders.errors import ShardcatError
-from loaders.fileset import reading
 from loaders.formats import images
 from loaders.formats.base import File, Layout, Options, RecordFormat
 from loaders.naming import row_name
@@ -93,6 +93,15 @@ class ShardScan:
     parts: dict[str, PartScan] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     error: ShardcatError | None = None
+
+    def fields(self) -> dict[tuple[str, str], FieldIndex]:
+        """What was indexed, by part and field."""
+        indexes = ((part, found.index) for part, found in self.parts.items() if found.index)
+        return {(part, name): f for part, index in indexes for name, f in index.fields.items()}
+
+    def choices(self) -> dict[tuple[str, str], bool]:
+        """Whether each field was made payload, where its values could tell."""
+        return {key: f.payload for key, f in self.fields().items() if f.payload is not None}
 
 
 def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:

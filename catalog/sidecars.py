@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from catalog.discovery import Target
+from catalog.targets import Target
 from loaders import formats
 from loaders import paths as urls
 from loaders.errors import ShardcatError, listed

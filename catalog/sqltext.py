@@ -1,5 +1,6 @@
 """The SQL in sql/, and the quoting that keeps users' names and values from becoming SQL."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from loaders.widening import HUGE
 _PACKAGED = Path(__file__).with_name("sql")
 FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parent.with_name("sql")
 
+_NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
 _TYPES = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",
@@ -49,6 +51,11 @@ def quoted(name: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def is_numeric(sql_name: str) -> bool:
+    """Whether DuckDB's type of this name is a number."""
+    return _NUMERIC.fullmatch(sql_name) is not None
 
 
 def sql_type(kind: pa.DataType) -> str:

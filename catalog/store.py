@@ -4,17 +4,15 @@ import os
 import re
 import shutil
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import duckdb
 
-from catalog import sqltext
+from catalog import locks, sqltext
 from catalog.sqltext import literal
-from loaders import storage
 from loaders.atomic import locked
 from loaders.cache import Cache
 from loaders.errors import ShardcatError, reason
@@ -24,11 +22,6 @@ Connection: TypeAlias = duckdb.DuckDBPyConnection
 
 VERSION = 1
 _CONFIG: dict[str, Any] = {"storage_compatibility_version": "v1.4.0"}
-_WAIT_SECONDS = 5
-
-
-class LockedError(ShardcatError):
-    """Another process has the catalog, or is doing the same work. It may soon be done."""
 
 
 @contextmanager
@@ -67,36 +60,6 @@ def writing(path: Path) -> Iterator[Connection]:
             connection.commit()
             if scratch:
                 connection.execute("CHECKPOINT")  # Its log is not renamed with it.
-
-
-@contextmanager
-def claim(path: Path, work: str) -> Iterator[None]:
-    """Be the only process that does `work` on this catalog, which stays open to all others."""
-    file = path.with_name(f".{path.name}.{storage.digest(work.lower())[:16]}.lock")
-    with ExitStack() as stack:
-        for last_try in _tries():
-            try:
-                descriptor = stack.enter_context(locked(file, wait=False))
-                stack.callback(file.unlink, missing_ok=True)
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"PID {os.getpid()} on {socket.gethostname()}".encode())
-                break
-            except BlockingIOError:
-                if last_try:
-                    raise LockedError(
-                        f"{path} is locked for {work} by {_claimant(file)}. "
-                        "Let that finish, then try again."
-                    ) from None
-            except OSError:
-                break  # If nothing can be written here, the commit will say so.
-        yield
-
-
-def _claimant(file: Path) -> str:
-    with suppress(OSError):
-        if holder := file.read_text(errors="replace"):
-            return holder
-    return "another process"
 
 
 def in_memory() -> AbstractContextManager[Connection]:
@@ -184,18 +147,9 @@ def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
             connection.close()
 
 
-def _tries() -> Iterator[bool]:
-    """Paces the attempts at a lock, and says of each whether it should be the last."""
-    patience = size_setting("SHARDCAT_LOCK_WAIT")
-    deadline = time.monotonic() + (_WAIT_SECONDS if patience is None else patience)
-    while True:
-        yield time.monotonic() >= deadline
-        time.sleep(0.05)
-
-
 def _open(path: Path, read_only: bool) -> Connection:
     _check_is_duckdb(path)
-    tries = _tries()
+    tries = locks.tries()
     while True:
         last_try = next(tries)
         try:
@@ -208,7 +162,7 @@ def _open(path: Path, read_only: bool) -> Connection:
                     "Check its permissions, or pass another --db."
                 ) from error
             if last_try:
-                raise LockedError(
+                raise locks.LockedError(
                     f"{path} is locked by {holder}. Close that or let it finish, then try again."
                 ) from error
 

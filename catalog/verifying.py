@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +14,11 @@ from catalog.progress import progress_bar
 from loaders.cache import Cache
 from loaders.columns import Ints, is_list, is_text
 from loaders.errors import RowError, ShardcatError, reason
-from loaders.fileset import FileSet
-from loaders.gather import plain_value
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
+from loaders.scalars import plain_value
 from loaders.sniffing import are_images, may_be_image
-from loaders.streaming import Shard, shards_of
+from loaders.streaming import Shard, shards_in
 
 _BATCH_ROWS = 256
 
@@ -40,14 +40,8 @@ Task = tuple[Shard, Ints | None]
 
 def manifest_tasks(manifest: Manifest, deep: bool) -> list[Task]:
     """The shards that a manifest reads, and for a deep check its rows in each."""
-    datasets = manifest.header.datasets
-    fileset = FileSet(manifest.shards, manifest.files, datasets, manifest.roots)
     uses = manifest.shards["selected"].to_numpy() + manifest.shards["referenced"].to_numpy()
-    shards = [
-        s
-        for s, used in zip(shards_of(fileset, manifest.shards, datasets), uses, strict=True)
-        if used
-    ]
+    shards = list(compress(shards_in(manifest), uses))
     if not deep:
         return [(shard, None) for shard in shards]
     columns = (

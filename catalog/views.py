@@ -11,7 +11,7 @@ from catalog.sqltext import literal, quoted, script, sql_type
 from catalog.store import Connection
 from loaders.columns import is_list
 from loaders.errors import ShardcatError, listed, unknown
-from loaders.widening import TEXT, widen
+from loaders.widening import TEXT, widen_all
 
 Role = Literal["source", "domain", "tokens"]
 
@@ -87,7 +87,8 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
     shared, notes = [], {}
     for key, columns in holders.items():
         name = next(iter(columns.values())).sql_name
-        kind = _common_type(list(columns.values()))
+        big = any(column.big and not column.payload for column in columns.values())
+        kind = widen_all((column.stored_type for column in columns.values()), big)
         if kind is None:
             views = (
                 f"by_dataset.{quoted(d)} ({sql_type(c.stored_type)})" for d, c in columns.items()
@@ -110,11 +111,3 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
     body = "\nUNION ALL\n".join(selects) or f"SELECT {nulls} WHERE false"
     connection.execute(f"CREATE OR REPLACE VIEW samples AS\n{body}")
     return notes
-
-
-def _common_type(columns: list[Column]) -> pa.DataType | None:
-    kind, big = pa.null(), any(column.big and not column.payload for column in columns)
-    for column in columns:
-        if (kind := widen(kind, column.stored_type, big)) is None:
-            return None
-    return kind

@@ -95,6 +95,18 @@ def stored_dtype(field: pa.Field) -> np.dtype[Any] | None:
     return None if name is None else BFLOAT16 if name == b"bfloat16" else np.dtype(name.decode())
 
 
+def without_bfloat16(value: Any) -> Any:
+    """bfloat16, which only torch has, as float32."""
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
+        return np.asarray(value.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return value
+
+
+def holds(dtype: np.dtype[Any], value: int) -> bool:
+    """Whether an integer dtype has room for the value."""
+    return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
+
+
 def as_list(column: Found) -> list[Any]:
     """One value per row. Rows of a tensor column are copies, so none keeps the batch alive."""
     if isinstance(column := copied(column), list):

@@ -13,8 +13,7 @@ from loaders import paths, tensors
 from loaders.errors import ShardcatError, UsageError
 from loaders.images import Decoder, Mode
 from loaders.manifest.file import Manifest
-from loaders.order.permutation import key_from
-from loaders.references import Pick
+from loaders.references import Pick, picks_key
 from loaders.rows import Rows
 
 
@@ -88,7 +87,7 @@ class ManifestDataset(Dataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Redraw random picks of references. A Loader or a BatchSampler has no need of this."""
-        self._key = key_from(0, operator.index(epoch), "references")
+        self._key = picks_key(0, operator.index(epoch))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": None}

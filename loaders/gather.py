@@ -4,8 +4,9 @@ Null-free numbers, tensors, strings and lists of numbers are fetched by address,
 a few calls. Everything else takes the plain path, a value at a time.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -20,14 +21,13 @@ from loaders.columns import (
     Pending,
     copied,
     groups,
-    is_list,
     is_number,
     merge,
     numpy_dtype,
     stored_dtype,
 )
 from loaders.errors import RowError
-from loaders.naming import distinct
+from loaders.scalars import plain_value
 
 _BYTE = np.dtype(np.uint8)
 _OFFSETS = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
@@ -45,16 +45,15 @@ class _Shape:
     dims: tuple[int, ...] = ()
     offset_width: int = 0
 
-    def __call__(self, starts: Ints, ends: Ints) -> Column:
-        """Copies of the values that lie between these addresses."""
-        if self.how == "fixed":
-            return memory.values_at(starts, self.dtype, self.dims)
-        if self.how != "list":
-            return memory.strings_between(starts, ends, self.how == "text")
-        sizes = ends - starts
-        if len(sizes) and (sizes == sizes[0]).all():
-            return memory.values_at(starts, self.dtype, (int(sizes[0]) // self.dtype.itemsize,))
-        return memory.arrays_between(starts, ends, self.dtype)
+
+@lru_cache(maxsize=4096)
+def _copier(shape: _Shape) -> Callable[[Ints, Ints], Column]:
+    """The same function for equal shapes, so that their pending columns can be merged."""
+    if shape.how == "fixed":
+        return memory.copier(shape.dtype, shape.dims)
+    if shape.how == "list":
+        return partial(memory.arrays_between, dtype=shape.dtype)
+    return partial(memory.strings_between, text=shape.how == "text")
 
 
 class Gather:
@@ -163,7 +162,7 @@ class _Chunks:
 
     def _pending(self, shape: _Shape, starts: Ints, ends: Ints) -> Pending:
         memory.read_ahead(starts, ends)
-        return Pending(shape, starts, ends, self)
+        return Pending(_copier(shape), starts, ends, self)
 
 
 def _with_room(array: Array, index: int) -> Array:
@@ -218,40 +217,3 @@ def _describe_fixed(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int,
         return _Shape("number", dtype), start // dtype.itemsize, 0, 0
     stride = int(np.prod(dims)) * dtype.itemsize
     return _Shape("fixed", dtype, tuple(declared or dims)), start, 0, stride
-
-
-def plain_value(scalar: pa.Scalar) -> Any:
-    """The value as pyarrow gives it, except that null-free lists of numbers become arrays."""
-    kind = scalar.type
-    if scalar.is_valid:
-        if isinstance(kind, pa.FixedShapeTensorType):
-            return scalar.to_numpy().copy()
-        if is_list(kind) and is_number(kind.value_type) and not scalar.values.null_count:
-            return scalar.values.to_numpy().copy()
-    return as_python(scalar)
-
-
-def as_python(scalar: pa.Scalar) -> Any:
-    """`as_py`, with numpy's types for the times that Python's cannot hold."""
-    if getattr(scalar.type, "unit", None) == "ns" and scalar.is_valid and scalar.value % 1000:
-        # pyarrow would give a pandas value, but only where pandas is installed.
-        is_moment = pa.types.is_timestamp(scalar.type)
-        return (
-            np.datetime64(scalar.value, "ns") if is_moment else np.timedelta64(scalar.value, "ns")
-        )
-    try:
-        return scalar.as_py()
-    except (ValueError, OverflowError):
-        kind = scalar.type
-        if pa.types.is_struct(kind):
-            return {name: as_python(scalar[at]) for at, name in enumerate(distinct(kind.names))}
-        if is_list(kind):
-            return [as_python(item) for item in scalar.values]
-        # Python's time types lack nanoseconds and distant years. numpy's have both.
-        if pa.types.is_date(kind):
-            return np.datetime64(scalar.value, "D" if kind == pa.date32() else "ms")
-        if pa.types.is_timestamp(kind):
-            return np.datetime64(scalar.value, kind.unit)
-        if pa.types.is_duration(kind) or pa.types.is_time(kind):
-            return np.timedelta64(scalar.value, kind.unit)
-        raise

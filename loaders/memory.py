@@ -70,32 +70,41 @@ def address_of(buffer: pa.Buffer | None) -> int:
     return max(buffer.address - _BASE, 0) if buffer is not None else 0
 
 
-@lru_cache(maxsize=4096)
-def _at_every_byte(size: int) -> Array:
-    return np.ndarray((min(_SIZE - size, (1 << 62) // size),), f"V{size}", _MEMORY, strides=(1,))
-
-
 @lru_cache
 def items(dtype: np.dtype[Any]) -> Array:
     """All memory as aligned items. `take` on it is the fastest way to fetch scattered numbers."""
     return np.frombuffer(_MEMORY, dtype, _SIZE // dtype.itemsize)
 
 
-def values_at(addresses: Ints, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Array:
-    """A copy of the `shape` values that start at each address."""
+@lru_cache(maxsize=4096)
+def copier(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[Ints, Ints], Array]:
+    """A function that copies ranges into one array, if each holds `shape` values."""
     size = dtype.itemsize * math.prod(shape)
-    if 0 < size < 1 << 14:
-        _touch(addresses)
-        return np.ndarray((len(addresses), *shape), dtype, _at_every_byte(size)[addresses])
-    # numpy bounds an array's nominal size, which for rows this wide would not span all addresses.
-    rows = np.empty((len(addresses), size), np.uint8)
-    for row, start in zip(rows, addresses.tolist(), strict=True):
-        row[:] = _BYTES[start : start + size]
-    return rows.view(dtype).reshape(len(addresses), *shape)
+
+    def one_by_one(starts: Ints, ends: Ints) -> Array:
+        rows = np.empty((len(starts), size), np.uint8)
+        for row, start in zip(rows, starts.tolist(), strict=True):
+            row[:] = _BYTES[start : start + size]
+        return rows.view(dtype).reshape(len(starts), *shape)
+
+    # numpy bounds an array's nominal size, which for wider rows would not span all addresses.
+    if not 0 < size < 1 << 14:
+        return one_by_one
+    count, row_type = min(_SIZE - size, (1 << 62) // size), np.dtype((dtype, shape))
+    at_every_byte = np.ndarray((count,), f"V{size}", _MEMORY, strides=(1,))
+
+    def at_once(starts: Ints, ends: Ints) -> Array:
+        _touch(starts)
+        return at_every_byte[starts].view(row_type)
+
+    return at_once
 
 
-def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> list[Array]:
-    """A copy of each range, as an array of its own."""
+def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> Array | list[Array]:
+    """A copy of the ranges: one array if they are equally long, else an array for each."""
+    sizes = ends - starts
+    if len(sizes) and (sizes == sizes[0]).all():
+        return copier(dtype, (int(sizes[0]) // dtype.itemsize,))(starts, ends)
     spans = zip(starts.tolist(), ends.tolist(), strict=True)
     return [_BYTES[start:end].copy().view(dtype) for start, end in spans]
 

@@ -36,15 +36,16 @@ class Numbering:
         return found
 
 
+def stable_order(keys: Array) -> Ints:
+    """A stable argsort of keys from 0. numpy sorts 16-bit ones by radix, several times as fast."""
+    return np.argsort(keys.astype(np.uint16) if keys.max() < 1 << 16 else keys, kind="stable")
+
+
 def ranks_among_equals(codes: Array) -> Ints:
     """For each entry, how many equal ones come before it."""
     if not len(codes):
         return np.zeros(0, np.int64)
-    shifted = codes - codes.min()
-    # numpy sorts 16-bit keys by radix, several times as fast.
-    order = np.argsort(
-        shifted.astype(np.uint16) if shifted.max() < 1 << 16 else codes, kind="stable"
-    )
+    order = stable_order(codes - codes.min())
     ordered, places = codes[order], np.arange(len(codes))
     run_starts = np.where(np.append(True, ordered[1:] != ordered[:-1]), places, 0)
     ranks = np.empty(len(codes), np.int64)

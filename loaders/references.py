@@ -11,7 +11,7 @@ from loaders.columns import Column, Columns, Ints, as_list, is_list
 from loaders.errors import UsageError, unknown
 from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LENGTH, OFFSET
-from loaders.order.permutation import subkeys
+from loaders.order.permutation import key_from, subkeys
 from loaders.reader import Reader
 
 AsRows: TypeAlias = Callable[[Columns, Container[str]], list[dict[str, Any]]]
@@ -32,6 +32,11 @@ class Pick:
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 0:
             raise UsageError(f"Pick({self.count!r}) needs a whole number, 0 or more.")
+
+
+def picks_key(seed: int, epoch: int) -> int:
+    """What an epoch's random picks are drawn from."""
+    return key_from(seed, epoch, "references")
 
 
 def split_names(
@@ -93,7 +98,7 @@ class Follower:
         for part in self._parts:
             if datasets and part not in known and not open_ended:
                 raise unknown("column", part, f"What {name!r} points at", known)
-        self._tensor_names = {c.name for c in columns if c.kind in ("tensor", "image", "image?")}
+        self._tensor_names = {c.name for c in columns if c.is_tensor}
         self.has_one_form = (
             len(datasets) < 2 and not open_ended and not any(c.varies for c in columns)
         )

@@ -37,9 +37,7 @@ class Rows:
         refs = manifest.header.refs if as_rows else []
         names, ref_parts = split_names(names, refs)
         all_datasets = manifest.header.datasets
-        self.context = Context(
-            FileSet(manifest.shards, manifest.files, all_datasets, manifest.roots)
-        )
+        self.context = Context(FileSet.of(manifest))
         used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
         datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
         columns = [column for dataset in datasets for column in dataset.columns]
@@ -61,7 +59,7 @@ class Rows:
             if any(_has_payload(dataset, name) for dataset in datasets)
         }
         self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
-        self.tensor_names = {c.name for c in columns if c.kind in ("tensor", "image", "image?")}
+        self.tensor_names = {c.name for c in columns if c.is_tensor}
         read = (
             c for d in all_datasets for c in d.columns if ref_parts or c.name in self.read_names
         )

@@ -9,6 +9,7 @@ from loaders.cursor import Cursor
 from loaders.dataset import Indices, ManifestDataset
 from loaders.errors import UsageError
 from loaders.order.rules import Batching, Pack, Shuffle
+from loaders.references import picks_key
 
 
 class BatchSampler(Sampler[list[int]]):
@@ -53,7 +54,7 @@ class BatchSampler(Sampler[list[int]]):
         cursor.rewind()
         for step in cursor.steps(endless=False):
             indices = Indices(step.positions.tolist())
-            indices.key = plan.key(step.epoch, "references")
+            indices.key = picks_key(plan.options.seed, step.epoch)
             indices.is_padding = step.is_padding if may_pad else None
             cursor.delivered(step)
             yield indices

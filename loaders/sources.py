@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +14,21 @@ import pyarrow as pa
 from loaders import memory, storage
 from loaders.cache import Cache
 from loaders.columns import Found, Ints, merge
+from loaders.entry import reading
 from loaders.errors import RowError, ShardcatError
-from loaders.fileset import FileSet, reading
+from loaders.fileset import FileSet
 from loaders.gather import Gather
 from loaders.manifest.file import Locations
 
-# Linux allows a process 65,530 maps. This leaves room for several datasets and for torch.
-MOST_MAPS = 12_000
+
+def _allowed_maps() -> int:
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except (OSError, ValueError):
+        return 65_530  # Linux's default.
+
+
+MOST_MAPS = _allowed_maps() // 5  # The rest is for other datasets, and for torch.
 RECHECK_SECONDS = 1.0
 _CLOSED = np.iinfo(np.int64).min
 

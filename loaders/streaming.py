@@ -9,9 +9,11 @@ import pyarrow as pa
 
 from loaders import formats
 from loaders.cache import Cache
+from loaders.entry import Entry
 from loaders.errors import RowError, reason
-from loaders.fileset import Entry, FileSet
+from loaders.fileset import FileSet
 from loaders.formats.base import RecordFormat, transposed
+from loaders.manifest.file import Manifest
 from loaders.manifest.header import ColumnInfo, DatasetInfo
 from loaders.naming import row_name
 from loaders.widening import from_python
@@ -68,7 +70,7 @@ class Shard:
             next(part_batches, None)  # The end of a file is where its row count is checked.
 
 
-def entry_batches(entry: Entry, fields: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+def _recut(entry: Entry, fields: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
     """A file's stored batches, recut so that all but the last have `rows` rows."""
     entry.check(Cache())
     held: list[pa.RecordBatch] = []
@@ -93,7 +95,7 @@ def _part_batches(
     fields = None if everything else list(names)
     module = formats.get(entry.format)
     parser = module if isinstance(module, RecordFormat) else None
-    for number, batch in enumerate(entry_batches(entry, fields, rows)):
+    for number, batch in enumerate(_recut(entry, fields, rows)):
         if parser:
             parsed: list[dict[str, Any]] = []
             for row, record in enumerate(batch[0].to_pylist(), number * rows):
@@ -129,3 +131,7 @@ def shards_of(fileset: FileSet, shards: pa.Table, datasets: Sequence[DatasetInfo
     for index, part in enumerate(fileset.table["part"].to_pylist()):
         found[fileset.shard_of[index]].entries[part] = fileset.entry(index)
     return found
+
+
+def shards_in(manifest: Manifest) -> list[Shard]:
+    return shards_of(FileSet.of(manifest), manifest.shards, manifest.header.datasets)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loaders import tensors
-from loaders.columns import Array, Column, Columns
+from loaders.columns import Array, Column, Columns, holds
 from loaders.errors import ShardcatError, UsageError, unknown
 
 
@@ -69,7 +69,7 @@ def _rectangle(columns: Columns, name: str, fill: int) -> Array:
         raise ShardcatError(f"TrimPadding: {name!r} does not hold a tensor in every row.")
     shape = len(column), max(map(len, column)), *column[0].shape[1:]
     dtype = np.result_type(*{row.dtype for row in column})
-    if dtype.kind in "iu" and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
+    if dtype.kind in "iu" and not holds(dtype, fill):
         dtype = np.dtype(np.int64)
     padded = np.zeros(shape, dtype)
     if fill:

@@ -5,7 +5,7 @@ both sides, text does.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaders.columns import is_list, is_number, numpy_dtype
-from loaders.gather import as_python
+from loaders.scalars import as_python
 
 TEXT = pa.large_string()
 HUGE = pa.decimal128(38, 0)
@@ -52,6 +52,19 @@ def widen(left: pa.DataType, right: pa.DataType, big: bool) -> pa.DataType | Non
         fits = fit_for_struct(list(fields)) and all(kind is not None for kind in fields.values())
         return pa.struct(fields) if fits else None
     return None
+
+
+def widen_all(kinds: Iterable[pa.DataType | None], big: bool) -> pa.DataType | None:
+    """`widen` for any number of types. None among them stands for one that nothing holds."""
+    widest = pa.null()
+    for kind in kinds:
+        if kind is None or (widest := widen(widest, kind, big)) is None:
+            return None
+    return widest
+
+
+def text_scalar(value: str) -> pa.Scalar:
+    return pa.scalar(value, TEXT)
 
 
 def fit_for_struct(names: Sequence[str]) -> bool:

@@ -12,7 +12,7 @@ from catalog.indexable import index_type, indexable
 from loaders.columns import tensor_to_arrow
 from loaders.errors import ShardcatError, listed
 from loaders.formats.arrays import native
-from loaders.widening import conform, has_big_integers, widen
+from loaders.widening import conform, has_big_integers, widen_all
 
 _BLANK_TYPES = {pa.null(), pa.list_(pa.null())}
 
@@ -89,11 +89,10 @@ def _joined(name: str, arrays: list[pa.Array]) -> pa.Array:
                 [a if a.type == kind else pa.array(a.to_pylist(), kind) for a in arrays]
             )
     if len(kinds) > 1:
-        kind, big = pa.null(), any(map(has_big_integers, arrays))
-        for other in map(index_type, kinds):
-            if other is None or (kind := widen(kind, other, big)) is None:
-                raise ShardcatError(
-                    f"the function's {name!r} has the types {listed(kinds)}. Return one type."
-                )
+        kind = widen_all(map(index_type, kinds), any(map(has_big_integers, arrays)))
+        if kind is None:
+            raise ShardcatError(
+                f"the function's {name!r} has the types {listed(kinds)}. Return one type."
+            )
         arrays = [conform(indexable(array), kind) for array in arrays]
     return pa.chunked_array(arrays)

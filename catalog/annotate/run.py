@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from catalog import commit, records, store
+from catalog import commit, locks, records, store
 from catalog.annotate.recipes import Recipe
 from catalog.annotate.worker import Job, annotate_shard, forget_function
 from catalog.cluster import Cluster
@@ -18,8 +18,8 @@ from catalog.scanning import Place, ShardScan
 from catalog.store import Connection
 from loaders import storage
 from loaders.cache import Cache
+from loaders.entry import UnreadableError
 from loaders.errors import ShardcatError, UsageError, unknown
-from loaders.fileset import UnreadableError
 from loaders.roots import Root
 from loaders.streaming import Shard
 from loaders.units import plural
@@ -40,7 +40,7 @@ def annotate(
 ) -> AnnotateReport:
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
-    with store.claim(db, f"the annotation {recipe.part!r} of {name!r}"):
+    with locks.claim(db, f"the annotation {recipe.part!r} of {name!r}"):
         try:
             return _annotate(db, name, recipe, batch_size, redo, workers)
         finally:
@@ -90,12 +90,13 @@ def _annotate(
         saving(save) as add,
     ):
         for scan, shard in zip(scans, todo, strict=True):
-            if any(decided.setdefault(*choice) != choice[1] for choice in _choices(scan)):
+            choices = scan.choices().items()
+            if any(decided.setdefault(field, choice) != choice for (_, field), choice in choices):
                 # The sidecar exists, and is only indexed anew.
                 scan = annotate_shard(job(shard))
             add(scan)
             report.annotated += 1
-            empty += _empty_rows(scan)
+            empty += min(found.values.null_count for found in scan.fields().values())
             step()
     if empty and recipe.in_process:
         log.warning("The file has no value for %s; they hold NULL.", plural(empty, "row"))
@@ -158,18 +159,6 @@ def _keep_result(shard: Shard, part: str) -> bool:
             Path(entry.file.path).unlink()
         return False
     return True
-
-
-def _choices(scan: ShardScan) -> list[tuple[str, bool]]:
-    fields = (
-        item for part in scan.parts.values() if part.index for item in part.index.fields.items()
-    )
-    return [(name, found.payload) for name, found in fields if found.payload is not None]
-
-
-def _empty_rows(scan: ShardScan) -> int:
-    indexes = (part.index for part in scan.parts.values() if part.index)
-    return min(int(f.values.null_count) for index in indexes for f in index.fields.values())
 
 
 def _commit(

@@ -1,12 +1,10 @@
 """The commands that show what a model will see, or saw."""
 
-import json
-
 import click
 
 from catalog.api import Catalog
 from catalog.cli import options
-from catalog.cli.printing import print_table, say
+from catalog.cli.printing import print_json, print_table, say
 from catalog.cli.showing import headline, informative, print_first
 from loaders.errors import listed
 from loaders.units import plural
@@ -44,7 +42,7 @@ def diff(catalog: Catalog, a: str, b: str, as_json: bool) -> None:
     """
     facts = catalog.diff(a, b)
     if as_json:
-        click.echo(json.dumps(facts, indent=2))
+        print_json(facts)
         return
     say(f"A is {headline(facts['a'])}")
     say(f"B is {headline(facts['b'])}")
@@ -101,7 +99,7 @@ def trace(
     """
     rows = catalog.trace(manifest, state, step=step, sample=sample, world_size=world_size)
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        print_json(rows)
     elif not rows:
         say("No step has this sample: drop_last left it out, or it has no tokens to pack.")
     else:

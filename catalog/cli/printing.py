@@ -1,5 +1,6 @@
 """Text and tables for a terminal. Users' text is never markup, and never a control sequence."""
 
+import json
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -17,6 +18,10 @@ def printable(text: str, keep: str = "") -> str:
 def say(text: str = "", aside: bool = False) -> None:
     """Print a line: to stderr if it is an `aside`."""
     click.echo(printable(text), err=aside)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
 
 
 def print_table(

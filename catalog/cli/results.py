@@ -1,6 +1,5 @@
 """Print a query's result as a table, CSV or JSON. DuckDB spells the values; CSV and JSON stream."""
 
-import re
 import sys
 from typing import Any
 
@@ -9,20 +8,20 @@ import pyarrow.compute as pc
 
 from catalog.cli.printing import print_table
 from catalog.progress import log
-from catalog.sqltext import literal
+from catalog.sqltext import is_numeric, literal
 from loaders.naming import distinct
 from loaders.units import plural
+from loaders.widening import text_scalar
 
 _TABLE_ROWS = 1000
 _BATCH_ROWS = 1 << 16
-_NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
 def print_result(relation: Any, format_name: str, raw: bool) -> None:
     if relation is None:
         return
-    numeric = [at for at, kind in enumerate(relation.types) if _NUMERIC.fullmatch(str(kind))]
+    numeric = [at for at, kind in enumerate(relation.types) if is_numeric(str(kind))]
     if format_name == "json":
         _print_json(relation)
         return
@@ -71,7 +70,7 @@ def _print_csv(names: list[str], texts: Any, unguarded: Any, raw: bool) -> None:
             cells.append(_cells(column))
             guarded += count
         if batch.num_rows:
-            out.write(_joined(pc.binary_join_element_wise(*cells, _text(",")), "\n") + b"\n")
+            out.write(_joined(pc.binary_join_element_wise(*cells, text_scalar(",")), "\n") + b"\n")
     out.flush()
     if guarded:
         log.warning(
@@ -84,22 +83,20 @@ def _guard(column: pa.Array) -> tuple[pa.Array, int]:
     risky = pc.and_not(
         pc.match_substring_regex(column, r"^[-+=@\t\r]"), pc.match_substring_regex(column, _NUMBER)
     )
-    marked = pc.binary_join_element_wise(_text("'"), column, _text(""))
+    marked = pc.binary_join_element_wise(text_scalar("'"), column, text_scalar(""))
     return pc.if_else(risky, marked, column), pc.sum(risky).as_py() or 0
 
 
 def _cells(column: pa.Array) -> pa.Array:
     """Quoted where needed. NULL is nothing at all, and empty text is a pair of quotes."""
     doubled = pc.replace_substring(column, '"', '""')
-    in_quotes = pc.binary_join_element_wise(_text('"'), doubled, _text('"'), _text(""))
+    in_quotes = pc.binary_join_element_wise(
+        text_scalar('"'), doubled, text_scalar('"'), text_scalar("")
+    )
     needs_quotes = pc.match_substring_regex(column, '^$|[",\r\n]')
     return pc.if_else(needs_quotes, in_quotes, column).fill_null("")
 
 
-def _text(value: str) -> pa.Scalar:
-    return pa.scalar(value, pa.large_string())
-
-
 def _joined(texts: pa.Array, separator: str) -> bytes:
     one_list = pa.LargeListArray.from_arrays([0, len(texts)], texts)
-    return bytes(pc.binary_join(one_list, _text(separator))[0].as_buffer())
+    return bytes(pc.binary_join(one_list, text_scalar(separator))[0].as_buffer())

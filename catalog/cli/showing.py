@@ -1,6 +1,5 @@
 """`catalog show`."""
 
-import json
 from typing import Any
 
 import click
@@ -8,7 +7,7 @@ import numpy as np
 
 from catalog.api import Catalog
 from catalog.cli import options
-from catalog.cli.printing import print_table, printable, say
+from catalog.cli.printing import print_json, print_table, printable, say
 from loaders.units import plural, show_size
 
 _MOST_LINES = 12
@@ -28,7 +27,7 @@ def show(catalog: Catalog, manifest: str | None, as_json: bool) -> None:
     """
     facts = catalog.show(manifest)
     if as_json:
-        click.echo(json.dumps(facts, indent=2))
+        print_json(facts)
     elif manifest is None:
         _print_catalog(facts)
     else:

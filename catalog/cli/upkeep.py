@@ -1,13 +1,12 @@
 """The commands that look after files."""
 
-import json
 from typing import Any
 
 import click
 
 from catalog.api import Catalog
 from catalog.cli import options
-from catalog.cli.printing import say
+from catalog.cli.printing import print_json, say
 from loaders.errors import ShardcatError
 from loaders.units import plural, show_size
 
@@ -54,7 +53,7 @@ def cache(
     """
     facts = catalog.cache(action, manifest, columns=columns.split(",") if columns else None)
     if as_json:
-        click.echo(json.dumps(facts, indent=2))
+        print_json(facts)
     else:
         used, limit = show_size(facts["bytes"]), show_size(facts["limit"])
         say(f"{facts['folder']}: {used} of {limit} in {plural(facts['entries'], 'file')}")

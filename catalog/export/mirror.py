@@ -13,11 +13,11 @@ import numpy as np
 from catalog.export import subsets
 from loaders import formats, paths, storage
 from loaders.columns import Ints
+from loaders.entry import Entry
 from loaders.errors import ShardcatError, unknown
-from loaders.fileset import Entry, FileSet
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
-from loaders.streaming import Shard, shards_of
+from loaders.streaming import Shard, shards_in
 
 Files = dict[str, Callable[[Path], object]]
 
@@ -27,13 +27,11 @@ _NOTES = ("dataset_info.json", "state.json")
 
 def _chosen(manifest: Manifest) -> Iterator[tuple[Shard, Ints]]:
     """Each shard that is not held out, with its chosen rows in order, repeats included."""
-    datasets = manifest.header.datasets
-    fileset = FileSet(manifest.shards, manifest.files, datasets, manifest.roots)
     ids = np.sort(manifest.table()["sample_id"].to_numpy())
     selected = manifest.shards["selected"].to_numpy()
     used = np.bincount(manifest.dataset_codes, selected)[manifest.dataset_codes] > 0
     wanted = used & ~manifest.shards["held_out"].to_numpy()
-    for shard, is_wanted in zip(shards_of(fileset, manifest.shards, datasets), wanted, strict=True):
+    for shard, is_wanted in zip(shards_in(manifest), wanted, strict=True):
         if is_wanted:
             first, end = ids.searchsorted([shard.id << 32, (shard.id + 1) << 32])
             yield shard, ids[first:end] & ROW_MASK

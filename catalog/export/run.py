@@ -12,8 +12,8 @@ from catalog.parallel import choose_workers, map_shards
 from catalog.progress import progress_bar
 from loaders import paths, storage
 from loaders.atomic import publish
+from loaders.entry import reading
 from loaders.errors import ShardcatError, UsageError
-from loaders.fileset import reading
 from loaders.manifest.file import Manifest
 from loaders.remote import files as objects
 

@@ -16,7 +16,8 @@ import pyarrow as pa
 from loaders import formats, storage
 from loaders.cache import Cache
 from loaders.columns import Array, Ints
-from loaders.fileset import Entry, reading
+from loaders.entry import Entry, reading
+from loaders.formats import bin as raw
 from loaders.formats import compression, npy, tarwalk
 from loaders.formats.base import RecordFormat
 from loaders.formats.lines import open_utf8
@@ -25,7 +26,7 @@ from loaders.numbering import ranks_among_equals
 
 def write_subset(entry: Entry, rows: Ints, target: Path) -> None:
     entry.check(Cache())
-    with _compressed_like(entry.file.path, target) as out:
+    with _compressed_like(entry, target) as out:
         _WRITERS[entry.format](entry, rows, out)
 
 
@@ -60,8 +61,13 @@ def _batches(entry: Entry, rows: Ints) -> Iterator[pa.RecordBatch]:
 
 
 @contextmanager
-def _compressed_like(source: str, target: Path) -> Iterator[Any]:
-    head = storage.read_range(source, 0, 1) if compression.is_compressed(source) else b""
+def _compressed_like(entry: Entry, target: Path) -> Iterator[Any]:
+    source = entry.file.path
+    # Raw tokens may start with any bytes, so there the name decides.
+    is_packed = (
+        formats.is_packed(source) if entry.format == "bin" else compression.is_compressed(source)
+    )
+    head = storage.read_range(source, 0, 1) if is_packed else b""
     with target.open("wb") as file:
         if not head:
             yield file
@@ -169,12 +175,10 @@ def _write_npy(entry: Entry, rows: Ints, out: BinaryIO) -> None:
 
 
 def _write_bin(entry: Entry, rows: Ints, out: BinaryIO) -> None:
-    read = compression.map_content if entry.file.layout.cached else storage.map_file
-    out.write(
-        _windows(
-            entry, np.frombuffer(read(entry.file.path), entry.file.options.dtype), rows
-        ).tobytes()
-    )
+    header, values = raw.split(entry.file)
+    header, values = header.copy(), _windows(entry, values, rows)
+    header[raw.COUNT_WORD : raw.COUNT_WORD + 1] = len(values)
+    out.write(header.tobytes() + values.tobytes())
 
 
 def _write_pt(entry: Entry, rows: Ints, out: BinaryIO) -> None:

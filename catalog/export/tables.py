@@ -11,7 +11,7 @@ import pyarrow as pa
 from catalog.indexable import index_type
 from catalog.indexing import widened
 from catalog.progress import log
-from loaders.columns import BFLOAT16, Column, Columns, as_list, is_list
+from loaders.columns import BFLOAT16, Column, Columns, as_list, is_list, without_bfloat16
 from loaders.errors import ShardcatError, listed, reason
 from loaders.rows import Rows
 from loaders.streaming import to_arrow
@@ -125,13 +125,6 @@ def _are_like_vectors(values: list[Any]) -> bool:
 
 def _listed(value: Any) -> Any:
     return without_bfloat16(value).tolist() if isinstance(value, np.ndarray) else value
-
-
-def without_bfloat16(value: Any) -> Any:
-    """bfloat16, which only torch has, as float32."""
-    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
-        return np.asarray(value.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return value
 
 
 def to_json(value: Any) -> str:

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from catalog.export.tables import to_json, without_bfloat16
-from loaders.columns import Columns, as_list
+from catalog.export.tables import to_json
+from loaders.columns import Columns, as_list, without_bfloat16
 from loaders.errors import RowError
-from loaders.formats import tarwalk
+from loaders.formats import tar, tarwalk
 from loaders.images import open_image
 from loaders.manifest.header import DatasetInfo
 from loaders.naming import JSON_FIELD, free_name
 from loaders.sniffing import IMAGE_SUFFIXES, is_image
 
-_TEXT_MEMBERS = ("txt", "text", "transcript", "cls", "cls2")
+_TEXT_MEMBERS = (*tar.TEXTS, *tar.LABELS)
 
 
 def write_tar(
@@ -70,7 +70,7 @@ def _as_members(name: str, value: Any) -> list[tuple[str, bytes]] | None:
     if isinstance(value, bytes):
         named = f".{last}" in IMAGE_SUFFIXES
         return [(name if named or not is_image(value) else f"{name}.{_suffix(value)}", value)]
-    if last in _TEXT_MEMBERS and isinstance(value, int if last.startswith("cls") else str):
+    if last in _TEXT_MEMBERS and isinstance(value, int if last in tar.LABELS else str):
         return [(name, str(value).encode(errors="backslashreplace"))]
     if value is None and (f".{last}" in IMAGE_SUFFIXES or last in (*_TEXT_MEMBERS, "npy", "json")):
         return []

@@ -7,7 +7,6 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from catalog import joined, manifests, querying
 from catalog.indexable import index_type
@@ -22,7 +21,7 @@ from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
 from loaders.order.permutation import key_from, subkeys
 from loaders.units import parse_count
-from loaders.widening import has_big_integers, widen
+from loaders.widening import has_big_integers, widen_all
 
 _RUNNING = (
     'sum("@size") OVER (PARTITION BY "@input" ORDER BY "@place" ROWS UNBOUNDED PRECEDING) - "@size"'
@@ -177,13 +176,12 @@ def _cast(name: str, inputs: list[Manifest]) -> str:
     arrays = [array for array in arrays if array.null_count < len(array)]
     if len({array.type for array in arrays}) < 2:
         return ""
-    kind, big = pa.null(), any(has_big_integers(chunk) for a in arrays for chunk in a.chunks)
-    for other in (index_type(array.type) for array in arrays):
-        if other is None or (kind := widen(kind, other, big)) is None:
-            raise ShardcatError(
-                f"The manifests hold {name!r} as {listed({str(a.type) for a in arrays})}, and no "
-                "type fits them all. Cast or rename it in their queries."
-            )
+    big = any(has_big_integers(chunk) for array in arrays for chunk in array.chunks)
+    if (kind := widen_all((index_type(array.type) for array in arrays), big)) is None:
+        raise ShardcatError(
+            f"The manifests hold {name!r} as {listed({str(a.type) for a in arrays})}, and no "
+            "type fits them all. Cast or rename it in their queries."
+        )
     return f"::{sql_type(kind)}"
 
 

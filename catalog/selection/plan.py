@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from catalog.selection.options import Selection
 from catalog.selection.weights import Domain, read_shares
-from catalog.sqltext import literal, quoted, script
+from catalog.sqltext import is_numeric, literal, quoted, script
 from catalog.store import Connection
 from loaders.errors import ShardcatError, listed, unknown
 
 _NARROWINGS = 3
 _QUICK_TO_SORT = 600_000
-_NUMERIC = re.compile(r"BOOLEAN|U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
 # The steps read the pool several times. That is no good if reading is slow or gives new values.
 _READ_ONCE = re.compile(
     r"\b(random|\w*uuid\w*|nextval|over|select|regexp_\w+|md5|sha\d+|bucket)\b", re.I
@@ -141,12 +140,13 @@ def _score(connection: Connection, wish: Selection, source: str, columns: dict[s
         return "0"
     by = quoted(columns[wish.by.lower()]) if wish.by.lower() in columns else f"({wish.by}\n)"
     kind = str(connection.sql(f"SELECT {by} FROM {source}").types[0])
+    is_number = is_numeric(kind) or kind == "BOOLEAN"
     arithmetic = wish.from_median or wish.sample
-    if not _NUMERIC.fullmatch(kind) and arithmetic:
+    if not is_number and arithmetic:
         raise ShardcatError(f"--by gives {kind}, but --from-median and --sample need a number.")
     too_fine = f"SELECT 1 FROM {source} WHERE {by} NOT BETWEEN -{2**53} AND {2**53}"
     may_round = kind.endswith(("BIGINT", "HUGEINT")) and not arithmetic and not _WINDOW.search(by)
-    if not _NUMERIC.fullmatch(kind) or (
+    if not is_number or (
         may_round and connection.sql(f"{too_fine} AND {_where(wish)} LIMIT 1").fetchall()
     ):
         # Text, dates and huge integers have an order that a DOUBLE can hold only as a rank.

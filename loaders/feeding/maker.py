@@ -21,6 +21,7 @@ from loaders.feeding.sharing import UNREADABLE, SharedRead
 from loaders.order.permutation import key_from
 from loaders.order.plan import Options, Plan, Step
 from loaders.order.rules import Blocks, Pack
+from loaders.references import picks_key
 from loaders.rows import Rows
 from loaders.trimming import TrimPadding
 
@@ -170,9 +171,7 @@ class Maker:
             return self._collate_fn(as_sequences(batch)) if self._collate_fn else batch
 
     def _key(self, rows: Rows, step: Step) -> int:
-        return (
-            key_from(self._options.seed, step.epoch, "references") if rows.follows_references else 0
-        )
+        return picks_key(self._options.seed, step.epoch) if rows.follows_references else 0
 
     def _own_plan(self) -> Plan:
         """A worker makes its own when it first needs a substitute."""

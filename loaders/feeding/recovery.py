@@ -10,8 +10,8 @@ import numpy as np
 
 from loaders import tensors
 from loaders.columns import Columns, Ints
+from loaders.entry import UnreadableError
 from loaders.errors import RowError, ShardcatError, reason
-from loaders.fileset import UnreadableError
 from loaders.order.plan import Plan, Step
 from loaders.rows import Rows
 

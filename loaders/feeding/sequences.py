@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loaders.columns import Array, Columns, Ints
+from loaders.columns import Array, Columns, Ints, holds
 from loaders.errors import ShardcatError
 from loaders.order.packing import Documents
 from loaders.order.rules import Pack
@@ -40,7 +40,7 @@ def pack(
             )
         pieces.append(np.zeros(length, tokens.dtype) if replaced[at] else tokens)
     stream = np.concatenate(pieces)[documents.skip :][:size]
-    tokens = np.zeros(size, stream.dtype if _holds(stream.dtype, rule.pad_id) else np.int64)
+    tokens = np.zeros(size, stream.dtype if holds(stream.dtype, rule.pad_id) else np.int64)
     tokens[: len(stream)] = stream
 
     ends = np.minimum(np.cumsum(lengths) - documents.skip, size)
@@ -61,10 +61,6 @@ def pack(
         "cu_seqlens": bounds.astype(np.int32),
         "sample_id": [some.tolist() for some in np.split(ids[owners[is_real]], rows)],
     }
-
-
-def _holds(dtype: np.dtype[Any], value: int) -> bool:
-    return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
 
 
 def as_sequences(batch: dict[str, Any]) -> list[dict[str, Any]]:

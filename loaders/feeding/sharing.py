@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, repeat
 from typing import Any
 
 import numpy as np
+import torch
 
 from loaders import tensors
 from loaders.columns import Column, Pending
@@ -18,6 +19,7 @@ from loaders.sources import RECHECK_SECONDS
 UNREADABLE = ShardcatError, OSError, ValueError, OverflowError
 """A step that meets one of these is read on its own, which retries or names the row."""
 
+_split: Any = torch.split_with_sizes_copy  # Its stub says that it returns nothing.
 _LONERS = frozenset({type(None), int, float, bool})
 
 
@@ -42,26 +44,33 @@ class SharedRead:
         """Each step's columns or finished batch, until the rest must be read on their own."""
         edges = list(accumulate(self._sizes, initial=0))
         spans = list(map(slice, edges, edges[1:]))
-        parts: deque[dict[str, Any]] = deque(dict(self._columns) for _ in spans)
-        pending, finish = [], tensors.batched if as_batches else _unchanged
+        finish = tensors.batched if as_batches else _unchanged
+        pieces: list[Iterable[Any]] = []
+        pending = []
         for name, column in self._columns.items():
             is_tensor = name in self._tensor_names
             if isinstance(column, Pending):
-                pending.append((name, column, is_tensor))
-                continue
-            for part, rows in zip(parts, spans, strict=True):
-                # A copy, so that a batch that is kept does not hold its neighbours.
-                part[name] = finish(column[rows].copy(), is_tensor)
-        for rows in spans:
+                pending.append((name, column.copy, is_tensor))
+                starts, ends = (map(a.__getitem__, spans) for a in (column.starts, column.ends))
+                pieces.append(zip(starts, ends, strict=True))
+            elif as_batches and isinstance(column, np.ndarray):
+                # Copies, so that a batch that is kept does not hold its neighbours.
+                pieces.append(_split(tensors.to_tensor(column), self._sizes))
+            else:
+                pieces.append([finish(column[rows].copy(), is_tensor) for rows in spans])
+        names = list(self._columns)
+        parts = deque(map(dict, map(zip, repeat(names), zip(*pieces, strict=True))))
+        while parts:
             # After a pause the files must be looked at again, as they may have been rewritten.
             if pending and time.monotonic() > self._expires:
                 return
+            part = parts.popleft()
             try:
-                for name, column, is_tensor in pending:
-                    parts[0][name] = finish(column[rows], is_tensor)
+                for name, copy, is_tensor in pending:
+                    part[name] = finish(copy(*part[name]), is_tensor)
             except UNREADABLE:
                 return
-            yield parts.popleft()
+            yield part
 
 
 def _unchanged(column: Column, is_tensor: bool) -> Column:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import limits, storage
-from loaders.columns import BFLOAT16, Array, tensor_to_arrow
+from loaders.columns import BFLOAT16, Array, tensor_to_arrow, without_bfloat16
 from loaders.formats.base import Chunk, Fields, File
 
 _COPY_BYTES = 16 << 20
@@ -94,12 +94,10 @@ def _column(name: str, array: Array) -> tuple[pa.Field, pa.Array]:
 
 def _indexable(array: Array) -> Array:
     """The same values in a dtype that SQL has."""
-    if array.dtype == BFLOAT16:
-        return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if array.dtype.kind == "c":
         parts: Any = array
         return np.stack([parts.real, parts.imag], axis=-1)
-    return array
+    return np.asarray(without_bfloat16(array))
 
 
 def _plain_arrow(array: Array) -> pa.Array:

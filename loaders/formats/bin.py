@@ -14,7 +14,8 @@ from loaders.storage import map_file
 
 SUFFIXES: tuple[str, ...] = (".bin",)
 
-_HEADER_BYTES = 1024
+COUNT_WORD = 2
+_HEADER_WORDS = 256
 _HEADER_MAGIC = (20240520, 20240801)
 
 
@@ -26,7 +27,8 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
     return array_batches(_arrays(file), fields)
 
 
-def _arrays(file: File) -> dict[str, Array]:
+def split(file: File) -> tuple[Array, Array]:
+    """The words of the file's header, if it has one, and all the values after it."""
     if not file.options.dtype or not file.options.window:
         raise file.bad("is raw bytes", "Say what they are, as in --dtype uint16 --window 2048.")
     # By name alone: tokens can happen to start with a compressor's magic bytes.
@@ -38,20 +40,22 @@ def _arrays(file: File) -> dict[str, Array]:
             f"has {content.size:,} bytes, which is no whole number of {dtype} values",
             "Check --dtype, and that the file is complete.",
         )
-    return single_array(file, np.frombuffer(_past_header(file, content, dtype.itemsize), dtype))
-
-
-def _past_header(file: File, content: pa.Buffer, width: int) -> pa.Buffer:
-    """llm.c and nanoGPT forks start with 256 int32: a magic number, a version, a token count."""
-    if content.size < _HEADER_BYTES:
-        return content
-    magic, _, count, *padding = np.frombuffer(content, "<i4", _HEADER_BYTES // 4).tolist()
-    if magic not in _HEADER_MAGIC or any(padding):
-        return content
-    if count * width != content.size - _HEADER_BYTES:
+    header = _header(content)
+    values = np.frombuffer(content[header.nbytes :], dtype)
+    if len(header) and header[COUNT_WORD] != len(values):
         raise file.bad(
-            f"has a header that promises {count:,} tokens, "
-            f"but {(content.size - _HEADER_BYTES) // width:,} follow",
+            f"has a header that promises {header[COUNT_WORD]:,} tokens, but {len(values):,} follow",
             "Check --dtype, and that the file is complete.",
         )
-    return content[_HEADER_BYTES:]
+    return header, values
+
+
+def _arrays(file: File) -> dict[str, Array]:
+    return single_array(file, split(file)[1])
+
+
+def _header(content: pa.Buffer) -> Array:
+    """llm.c and nanoGPT forks start with 256 int32: a magic number, a version, a token count."""
+    words = np.frombuffer(content, "<i4", _HEADER_WORDS * (content.size >= 4 * _HEADER_WORDS))
+    is_header = len(words) and words[0] in _HEADER_MAGIC and not words[COUNT_WORD + 1 :].any()
+    return words if is_header else words[:0]

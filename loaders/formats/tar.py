@@ -27,14 +27,14 @@ from loaders.sniffing import IMAGE_SUFFIXES
 from loaders.widening import from_python
 
 SUFFIXES: tuple[str, ...] = (".tar", ".tgz")
+TEXTS, LABELS = ("txt", "text", "transcript"), ("cls", "cls2")
+"""The extensions of members that hold text, and a whole number."""
 
 _Sample: TypeAlias = dict[str, Member]
 _CHUNK_ROWS = 4096
 _BATCH_BYTES = 16 << 20
 _MOST_EXTENSIONS = 200
-_TEXTS = ("txt", "text", "transcript")
-_LABELS = ("cls", "cls2")
-_NOTES = re.compile(r"(^|/)(readme|licen[cs]e|notice|copying)$", re.IGNORECASE)
+_NOTES = re.compile(tartable.NOTES, re.IGNORECASE)
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -170,9 +170,9 @@ def _decode(extension: str, body: bytes) -> Any:
     suffix = extension.rpartition(".")[2]
     if suffix == "json":
         return jsontext.loads(body)
-    if suffix in _TEXTS:
+    if suffix in TEXTS:
         return body.decode()
-    if suffix in _LABELS:
+    if suffix in LABELS:
         return int(body)
     if suffix == "npy":
         array = native(npy.view(pa.py_buffer(body))).copy()
@@ -225,7 +225,7 @@ def _add_member(
         return values
 
     suffix = extension.rpartition(".")[2]
-    if suffix in (*_TEXTS, *_LABELS):
+    if suffix in (*TEXTS, *LABELS):
         chunk.values[extension] = from_python(decoded(partial(_decode, extension)))
         return
     if suffix == "npy":

@@ -38,7 +38,7 @@ def find(starts: Ints, ends: Ints, enough: Collection[str], split_last: bool) ->
     while (starts < ends).any():
         if (starts + BLOCK > ends).any():
             return None
-        headers = memory.values_at(starts, _BYTE, (BLOCK,))
+        headers = memory.copier(_BYTE, (BLOCK,))(starts, starts + BLOCK)
         sizes, kind = octal(headers[:, 124:135]), headers[0, 156]
         odd = (headers[:, 156] ^ kind) | headers[:, 135] | headers[:, 345]
         if sizes is None or odd.any() or (starts + BLOCK + sizes > ends).any():

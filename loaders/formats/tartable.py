@@ -12,6 +12,10 @@ import pyarrow.compute as pc
 
 from loaders.columns import Array, Ints
 from loaders.formats.tarwalk import BLOCK
+from loaders.widening import text_scalar
+
+NOTES = r"(^|/)(readme|licen[cs]e|notice|copying)$"
+"""The keys of files that describe an archive, and are no sample."""
 
 _MAGIC = int.from_bytes(b"usta", "little")
 _GLANCE_BLOCKS = 2048
@@ -114,18 +118,14 @@ def _tabulate(
         return None
     keys = pc.binary_replace_slice(texts[::width], -len(suffixes[0]), 100, "")
     for at, suffix in enumerate(suffixes):
-        expected = pc.binary_join_element_wise(keys, _text(suffix), _text(""))
+        expected = pc.binary_join_element_wise(keys, text_scalar(suffix), text_scalar(""))
         if not expected.equals(texts[at::width]):
             return None
     stem = "[^/.][^/]*" if split_last else "[^/.]+"
     usual = pc.match_substring_regex(keys, f"^([^_].*/)?{stem}$")
-    notes = pc.match_substring_regex(keys, r"(?i)^_|(^|/)(readme|licen[cs]e|notice|copying)$")
+    notes = pc.match_substring_regex(keys, f"(?i)^_|{NOTES}")
     if usual.false_count or notes.true_count or len(keys.unique()) < len(keys):
         return None
     return Table(
         keys, extensions, offsets.reshape(-1, width), sizes.reshape(-1, width), starts[::width]
     )
-
-
-def _text(value: str) -> pa.Scalar:
-    return pa.scalar(value, pa.large_string())

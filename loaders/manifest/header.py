@@ -42,6 +42,11 @@ class ColumnInfo:
     """Its type differs from shard to shard."""
 
     @property
+    def is_tensor(self) -> bool:
+        """Whether even its scalars, and the items of its lists, come as tensors."""
+        return self.kind in ("tensor", "image", "image?")
+
+    @property
     def arrow_type(self) -> pa.DataType:
         return pa.ipc.read_schema(pa.py_buffer(self.type)).field(0).type if self.type else pa.null()
 

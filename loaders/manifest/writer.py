@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from loaders import paths, storage
 from loaders.atomic import publish
 from loaders.columns import Ints, is_list
+from loaders.entry import reading
 from loaders.errors import ShardcatError
-from loaders.fileset import reading
 from loaders.manifest import header, strata
 from loaders.manifest.file import shard_positions
 from loaders.manifest.fingerprint import Fingerprint

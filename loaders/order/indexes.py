@@ -16,7 +16,7 @@ from loaders.columns import Array, Ints, as_list, is_number
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import MEMBER, RANK, SIZE, STRATUM
-from loaders.numbering import Numbering
+from loaders.numbering import Numbering, stable_order
 from loaders.rows import LABELS
 
 _INDEX_VERSION = 1  # Raise it whenever an index, or the order that it was built from, changes.
@@ -204,6 +204,6 @@ def _numbered(keys: Ints) -> Ints:
 
 
 def _sorted(keys: Ints) -> Array:
-    """Positions in the order of their keys. numpy sorts 16-bit keys by radix, far faster."""
-    order = np.argsort(keys.astype(np.uint16) if keys.max() < 1 << 16 else keys, kind="stable")
+    """Positions in the order of their keys."""
+    order = stable_order(keys)
     return order.astype(np.uint32) if len(keys) < 1 << 32 else order

@@ -22,7 +22,7 @@ from loaders.order.rules import Batching, Blocks, ByLength, GroupBy, Pack, Shard
 VERSION = 1
 """Of everything that decides the order. A saved state is exact only under its own version."""
 
-_ROWS_AT_ONCE = 1 << 14
+_ROWS_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,6 @@ class Plan:
         self._run_shuffle = lru_cache(1)(self._make_run_shuffle)
         self._window = lru_cache(2)(self._make_window)
 
-    def key(self, epoch: int, purpose: str) -> int:
-        return key_from(self.options.seed, epoch, purpose)
-
     def walk(self, epoch: int, first: int, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
         """A rank's steps from `first` to the end of the epoch."""
         stride = max(1, _ROWS_AT_ONCE * ranks // self.options.global_batch_size)
@@ -125,8 +122,11 @@ class Plan:
     def substitute(self, epoch: int, position: int, attempt: int) -> int:
         """A random position of the same group, stage and component."""
         starts, _, sizes = self._strata.locate(np.array([position]))
-        draw = key_from(self.key(epoch, "substitute"), position, attempt)
+        draw = key_from(self._key(epoch, "substitute"), position, attempt)
         return int(self._strata.members(starts + draw % int(sizes[0]))[0])
+
+    def _key(self, epoch: int, purpose: str) -> int:
+        return key_from(self.options.seed, epoch, purpose)
 
     def _spans(self, epoch: int, numbers: Ints) -> tuple[Ints, Ints, Ints]:
         """The first place, the number of places and the `Step.group` of each global batch."""
@@ -146,7 +146,7 @@ class Plan:
         rule = self.options.batching
         assert isinstance(rule, GroupBy) and self._groups is not None
         arrange = shuffles.interleaved if rule.interleave else shuffles.consecutive
-        key = self.key(epoch, "groups") if self.options.shuffle else None
+        key = self._key(epoch, "groups") if self.options.shuffle else None
         return arrange(self._counts, self._groups.stages, key)
 
     def _positions(self, epoch: int, places: Ints) -> Ints:
@@ -170,7 +170,7 @@ class Plan:
         if "stage" in self.manifest.carried:
             stages[1:] = np.cumsum(np.diff(codes_of(self.manifest, "stage", positions)) != 0)
         lengths = lengths_of(self.manifest, positions, rule.column, "ByLength")
-        key = key_from(self.key(epoch if shuffle else 0, "lengths"), window)
+        key = key_from(self._key(epoch if shuffle else 0, "lengths"), window)
         return positions[shuffles.by_length(lengths, stages, size, key, bool(shuffle))]
 
     def _shuffled(self, epoch: int, positions: Ints) -> Ints:
@@ -181,12 +181,12 @@ class Plan:
         starts, ranks, sizes = self._strata.locate(positions)
         if isinstance(shuffle, Shards):
             return self._strata.members(self._run_shuffle(epoch)(starts + ranks))
-        keys = subkeys(self.key(epoch, "rows"), starts)
+        keys = subkeys(self._key(epoch, "rows"), starts)
         if isinstance(shuffle, Blocks):
             return self._strata.members(starts + shuffles.by_blocks(ranks, sizes, keys, shuffle))
         return self._strata.members(starts + permute(ranks, sizes, keys))
 
     def _make_run_shuffle(self, epoch: int) -> shuffles.RunShuffle:
         return shuffles.RunShuffle(
-            *self._strata.runs(), len(self.manifest), self.key(epoch, "shards")
+            *self._strata.runs(), len(self.manifest), self._key(epoch, "shards")
         )

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from loaders import storage
 from loaders.columns import Ints
-from loaders.fileset import reading
+from loaders.entry import reading
 from loaders.formats.base import record_batch
 from loaders.manifest.file import Locations
 from loaders.remote import files as objects
