@@ -13,14 +13,22 @@ pytest.register_assert_rewrite("support")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_settings(tmp_path_factory):
+    """Its scope is the widest, so that it also covers the fixtures that tests share."""
+    with pytest.MonkeyPatch.context() as environment:
+        for name in list(os.environ):
+            if name.startswith("SHARDCAT_") or name in ("CATALOG_DB", "RANK", "WORLD_SIZE"):
+                environment.delenv(name)
+        environment.setenv("SHARDCAT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        environment.setenv("SHARDCAT_LOCK_WAIT", "0")
+        environment.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, tmp_path_factory, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith("SHARDCAT_") or name in ("CATALOG_DB", "RANK", "WORLD_SIZE"):
-            monkeypatch.delenv(name)
     monkeypatch.setenv("SHARDCAT_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setenv("SHARDCAT_LOCK_WAIT", "0")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
 
 
@@ -43,9 +51,7 @@ def built_numbers(tmp_path_factory):
     from support import build_numbers
 
     folder = tmp_path_factory.mktemp("numbers")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDCAT_CACHE", str(folder / "cache"))
-        build_numbers(Catalog(folder / "built" / "catalog.duckdb"))
+    build_numbers(Catalog(folder / "built" / "catalog.duckdb"))
     # Moved, so that no copy can fall back on the shards that the catalog was built from.
     return (folder / "built").rename(folder / "moved")
 

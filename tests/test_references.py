@@ -24,8 +24,7 @@ def folder(tmp_path_factory):
         write_tar(folder / f"scans/s{shard}.tar", [pair for pairs in members for pair in pairs])
     write_jsonl(folder / "notes/s.jsonl", [{"doc": doc, "note": f"on {doc}"} for doc in range(6)])
     write_arrow(folder / "queries/s.arrow", {"q": range(6), "pos": POSITIVES, "neg": NEGATIVES})
-    with pytest.MonkeyPatch.context() as patch, Catalog(folder / "catalog.duckdb") as cat:
-        patch.setenv("SHARDCAT_CACHE", str(folder / "cache"))
+    with Catalog(folder / "catalog.duckdb") as cat:
         for name in ("pages", "scans", "notes"):
             cat.build(folder / name)
         cat.build(folder / "queries", index=["neg"])

@@ -24,11 +24,9 @@ def manifest(tmp_path_factory):
     for shard in range(3):
         rows = [{"n": n, "ids": [n] * (1 + n % 7)} for n in range(shard * 7, shard * 7 + 7)]
         write_arrow(folder / "data" / f"s{shard}.arrow", rows)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDCAT_CACHE", str(folder / "cache"))
-        cat = Catalog(folder / "catalog.duckdb")
-        cat.build(folder / "data", tokens="ids", payload="ids")
-        written = cat.manifest(SQL, folder / "m")
+    cat = Catalog(folder / "catalog.duckdb")
+    cat.build(folder / "data", tokens="ids", payload="ids")
+    written = cat.manifest(SQL, folder / "m")
     cat.path.unlink()
     return written
 
