@@ -1,4 +1,4 @@
-"""Manifests that the loader's tests share, and a way to run all the ranks of a job in turn."""
+"""What the loader's tests share: manifests, and a way to run all the ranks of a job in turn."""
 
 import multiprocessing
 import tempfile
@@ -7,14 +7,17 @@ from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
+import torch
 from support import plain, write_arrow
 
 from catalog import Catalog
-from loaders import Loader, ManifestDataset
+from loaders import Blocks, Loader, ManifestDataset, Shards
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="shardcat-tests-")
 
+SHUFFLES = [False, True, Shards(), Blocks(3, 2)]
 EVERY_ROW = "SELECT sample_id, tokens FROM samples"
+UNEVEN_SHARDS = (1, 7, 100)
 STAGED_SHARDS = (5, 9, 1, 12, 8, 10)
 STAGED = """
     SELECT sample_id, tokens, (n >= 20)::INT AS stage, if(n % 4 = 0, 'rare', 'common') AS component,
@@ -29,7 +32,7 @@ def ids_of(n):
 
 
 @cache
-def corpus(sizes=(1, 7, 100)):
+def corpus(sizes):
     """A catalog over shards of these sizes, in which `n` counts rows. Tests must not change it."""
     folder, first = Path(tempfile.mkdtemp(dir=_FOLDER.name)), 0
     for shard, size in enumerate(sizes):
@@ -43,13 +46,13 @@ def corpus(sizes=(1, 7, 100)):
 
 
 @cache
-def manifest(sql=EVERY_ROW, sizes=(1, 7, 100)):
+def manifest(sql=EVERY_ROW, sizes=UNEVEN_SHARDS):
     path = Path(tempfile.mkdtemp(dir=_FOLDER.name)) / "train.manifest"
     corpus(sizes).manifest(sql, path)
     return path
 
 
-def shared(sql=EVERY_ROW, sizes=(1, 7, 100), **options):
+def shared(sql=EVERY_ROW, sizes=UNEVEN_SHARDS, **options):
     return ManifestDataset(manifest(sql, sizes), **options)
 
 
@@ -82,3 +85,15 @@ def start_method(name):
         yield
     finally:
         multiprocessing.set_start_method(before, force=True)
+
+
+def varied(rows):
+    """A collate_fn whose tensors differ in size, dtype and layout."""
+    n = rows[0]["n"]
+    return {
+        "large": torch.full((300_001,), n, dtype=torch.uint8),
+        "wide": torch.arange(n, n + 90_000.0).reshape(300, 100, 3).permute(2, 0, 1),
+        "half": torch.tensor([n], dtype=torch.bfloat16),
+        "scalar": torch.tensor(n > 0),
+        "empty": torch.zeros(0, 3),
+    }

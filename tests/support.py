@@ -7,10 +7,13 @@ import gzip
 import io
 import json
 import os
+import resource
+import socket
 import subprocess
 import sys
 import tarfile
 import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,6 +81,16 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT):
     return write_bytes(path, buffer.getvalue())
 
 
+def write_numbers(path, *numbers):
+    return write_arrow(path, [{"n": n, "text": f"row {n}"} for n in numbers])
+
+
+def overwrite_keeping_time(path, old, new):
+    status = os.stat(path)
+    Path(path).write_bytes(Path(path).read_bytes().replace(old, new))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def pixels(seed=0, height=6, width=8):
     """Random RGB pixels, shaped HWC."""
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
@@ -95,10 +108,15 @@ def build_numbers(cat, name="data", shards=3, rows=4):
     """Build Arrow shards `<name>/s<i>.arrow` in which `n` counts the dataset's rows from 0."""
     folder = cat.path.parent / name
     for shard in range(shards):
-        numbers = range(shard * rows, (shard + 1) * rows)
-        write_arrow(folder / f"s{shard}.arrow", [{"n": n, "text": f"row {n}"} for n in numbers])
+        write_numbers(folder / f"s{shard}.arrow", *range(shard * rows, (shard + 1) * rows))
     cat.build(folder)
     return folder
+
+
+def refusals(cat, paths, **options):
+    """Why a build leaves out each bad file, by its name. The paths are in the folder `data`."""
+    good = write_bytes("data/good.jsonl", b"{}")
+    return cat.build(good, paths, skip_bad=True, **options).bad
 
 
 def dataset_of(cat, sql=EVERYTHING, **options):
@@ -147,6 +165,24 @@ def snapshot(folder="."):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def chi_squared(counts, shares=None):
+    """How far the counts are from their shares, which by default are equal."""
+    shares = np.ones(len(counts)) if shares is None else np.asarray(shares)
+    expected = np.sum(counts) * shares / shares.sum()
+    return ((counts - expected) ** 2 / expected).sum()
+
+
+@contextmanager
+def limited(kind, most):
+    """Lower one of this process's `resource` limits."""
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (most, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
 @dataclass(frozen=True)
 class Outcome:
     status: int
@@ -180,16 +216,33 @@ def run_process(*arguments, stdin=None):
 
 def run_python(*arguments, stdin=None):
     """A fresh interpreter that imports this checkout."""
-    path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         input=stdin or "",
-        env=os.environ | {"PYTHONPATH": path},
+        env=child_environment(),
         capture_output=True,
         encoding="utf-8",
         timeout=120,
     )
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def run_duckdb(cat, sql):
+    """The stock DuckDB shell, read-only and with no extension fetched. It prints JSON."""
+    offline = "SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;\n"
+    flags = "-readonly", "-bail", "-json"
+    return run_python("-m", "duckdb_cli", *flags, cat.path, stdin=offline + sql)
+
+
+def child_environment():
+    """The variables for a process that must import this checkout."""
+    path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _prepared(path):

@@ -6,13 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from loading import ids_of, shared, staged, values
+from loading import SHUFFLES, ids_of, shared, staged, values
 from support import dataset_of, plain, read_all, write_arrow
 
-from loaders import Blocks, ByLength, GroupBy, Loader, ShardcatError, Shards, TrimPadding
+from loaders import ByLength, GroupBy, Loader, ShardcatError, Shards, TrimPadding
 from loaders.feeding.workers import InCaller
 
-SHUFFLES = [False, True, Shards(), Blocks(3, 2)]
 THIRDS = "SELECT sample_id, if(n % 3 = 0, NULL, 'most') AS side FROM samples"
 
 

@@ -24,15 +24,15 @@ def test_parallel_build_equals_serial_build():
             {"n": shard * 10 + n, "text": "x" * (1 + shard % 2 * 900)} for n in range(9 - shard)
         ]
         write_parquet(f"data/s{shard}.parquet", rows)
-    serial, parallel = Catalog("serial.duckdb"), Catalog("parallel.duckdb")
+    serial, pooled = Catalog("serial.duckdb"), Catalog("pooled.duckdb")
 
     serial.build("data", workers=1)
-    parallel.build("data", workers=2)
+    pooled.build("data", workers=2)
 
     for sql in ("FROM samples ORDER BY dataset_row", "FROM shards", "FROM datasets"):
-        assert parallel.query(sql).equals(serial.query(sql))
-    assert rows_of(parallel) == rows_of(serial)
-    one, other = serial.manifest(EVERYTHING, "a"), parallel.manifest(EVERYTHING, "b")
+        assert pooled.query(sql).equals(serial.query(sql))
+    assert rows_of(pooled) == rows_of(serial)
+    one, other = serial.manifest(EVERYTHING, "a"), pooled.manifest(EVERYTHING, "b")
     assert one.fingerprint == other.fingerprint
 
 

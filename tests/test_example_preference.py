@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import math
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -14,9 +13,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from support import CHECKOUT
-
-sys.path.insert(0, str(CHECKOUT))
 
 from examples import preference, synthetic
 

@@ -2,15 +2,11 @@
 
 import math
 import shutil
-import sys
 from itertools import groupby, islice
 from pathlib import Path
 
 import pytest
 import torch
-from support import CHECKOUT
-
-sys.path.insert(0, str(CHECKOUT))
 
 from examples import protein, synthetic
 

@@ -2,7 +2,6 @@
 
 import io
 import math
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -10,9 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import CHECKOUT, snapshot
-
-sys.path.insert(0, str(CHECKOUT))
+from support import snapshot
 
 import loaders
 from examples import retrieval, synthetic

@@ -3,16 +3,13 @@
 import io
 import json
 import os
-import sys
 import tarfile
 from itertools import islice
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import CHECKOUT, image_bytes, pixels, write_parquet, write_tar
-
-sys.path.insert(0, str(CHECKOUT))
+from support import image_bytes, pixels, write_parquet, write_tar
 
 from examples import synthetic, tiles
 from loaders import ShardcatError

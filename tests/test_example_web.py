@@ -1,15 +1,12 @@
 """examples/web.py, against a selection made with numpy."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from support import CHECKOUT, run_python, snapshot, write_jsonl, write_npy
-
-sys.path.insert(0, str(CHECKOUT))
 
 from examples import web
 from loaders import ShardcatError

@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 from support import (
     EVERYTHING,
     column,
+    limited,
     read_all,
     rows_of,
     run,
@@ -51,15 +51,9 @@ def kill_after(function, calls, *command, commit_each=True):
     assert outcome.status == -signal.SIGKILL, outcome.stderr
 
 
-@contextmanager
 def disk_full_at(size):
     """Writes fail beyond this offset in any file."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    return limited(resource.RLIMIT_FSIZE, size)
 
 
 def litter(folder="."):

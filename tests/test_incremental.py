@@ -14,10 +14,10 @@ from support import (
     read_all,
     rows_of,
     run,
-    write_arrow,
     write_bytes,
     write_jsonl,
     write_npy,
+    write_numbers,
 )
 
 from catalog import Catalog, ShardcatError, saving
@@ -34,10 +34,6 @@ def ids(cat):
 
 def values(cat, names):
     return fetch(cat, f"SELECT {names} FROM samples ORDER BY dataset, dataset_row")
-
-
-def write_numbers(path, *numbers):
-    return write_arrow(path, [{"n": n, "text": f"row {n}"} for n in numbers])
 
 
 @pytest.fixture

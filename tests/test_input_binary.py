@@ -14,6 +14,7 @@ from support import (
     column,
     dataset_of,
     fetch,
+    refusals,
     rows_of,
     run,
     write_arrow,
@@ -24,12 +25,6 @@ from support import (
 )
 
 from loaders import Loader
-
-
-def refusals(cat, **options):
-    """Why each file under `data` is bad."""
-    good = write_bytes("data/good.jsonl", b"{}")
-    return cat.build(sorted(good.parent.iterdir()), skip_bad=True, **options).bad
 
 
 def filled(rows):
@@ -84,7 +79,7 @@ def test_damaged_tar_is_refused(cat):
     write_bytes("data/empty.tar", b"")
     write_tar("data/json.tar", {"a.json": "{"})
 
-    bad = refusals(cat)
+    bad = refusals(cat, sorted(Path("data").iterdir()))
 
     assert "cut short after '1.txt'" in bad["boundary.tar"]
     assert "cut short" in bad["member.tar"]
@@ -120,7 +115,7 @@ def test_damaged_columnar_files_are_refused(cat):
     write_bytes("data/cut.arrow", write_arrow("a.arrow", rows).read_bytes()[:-20])
     write_bytes("data/stream.arrow", write_arrow("a.arrow", rows, stream=True).read_bytes()[:-99])
 
-    bad = refusals(cat)
+    bad = refusals(cat, sorted(Path("data").iterdir()))
 
     assert bad.keys() == {"checksum.parquet", "cut.parquet", "cut.arrow", "stream.arrow"}
     assert "CRC" in bad["checksum.parquet"]
@@ -200,7 +195,7 @@ def test_pickles_and_odd_arrays_are_refused_by_name(cat):
         "raw.bin": "--dtype",
     }
 
-    bad = refusals(cat)
+    bad = refusals(cat, sorted(Path("data").iterdir()))
 
     for name, words in expected.items():
         assert name in bad[name]

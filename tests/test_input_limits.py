@@ -13,6 +13,7 @@ from support import (
     dataset_of,
     image_bytes,
     pixels,
+    refusals,
     write_arrow,
     write_bytes,
     write_jsonl,
@@ -26,8 +27,7 @@ from loaders.formats.compression import zstd
 
 
 def assert_refused(cat, variable, *paths):
-    good = write_bytes("data/good.jsonl", b"{}")
-    bad = cat.build(good, paths, skip_bad=True).bad
+    bad = refusals(cat, paths)
     assert bad.keys() == {path.name for path in paths}
     for name, message in bad.items():
         assert name in message

@@ -10,7 +10,17 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import column, dataset_of, fetch, image_bytes, pixels, rows_of, run, write_bytes
+from support import (
+    column,
+    dataset_of,
+    fetch,
+    image_bytes,
+    pixels,
+    refusals,
+    rows_of,
+    run,
+    write_bytes,
+)
 
 from catalog import ShardcatError
 from loaders.formats.compression import zstd
@@ -34,8 +44,7 @@ def rows_by_file(cat, files, **options):
 def assert_refused(cat, cases, **options):
     """`cases` gives each file's content, and words from the message that it must get."""
     paths = write_all({name: content for name, (content, _) in cases.items()})
-    good = write_bytes("data/good.jsonl", b"{}")
-    bad = cat.build(good, paths, skip_bad=True, **options).bad
+    bad = refusals(cat, paths, **options)
     assert bad.keys() == cases.keys()
     for name, (_, words) in cases.items():
         assert name in bad[name]
@@ -242,7 +251,4 @@ def test_tsv_whose_whole_header_is_quoted_has_its_quotes_removed(cat):
     write_bytes("data/s.tsv", b'"id"\t"said"\n"007"\t"a ""b"""\n8\t""\n')
     cat.build("data")
     assert rows_of(cat) == [{"id": "007", "said": 'a "b"'}, {"id": "8", "said": ""}]
-    assert cat.query("SELECT said FROM samples ORDER BY row_idx")["said"].to_pylist() == [
-        'a "b"',
-        "",
-    ]
+    assert column(cat, "SELECT said FROM samples ORDER BY row_idx") == ['a "b"', ""]

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import build_numbers, column, fetch, write_arrow
+from support import build_numbers, chi_squared, column, fetch, write_arrow
 
 from catalog import Catalog
 
@@ -27,10 +27,10 @@ def draws(cat, *expressions):
     return [values.to_numpy() for values in table.columns]
 
 
-def chi_squared(cells):
+def chi_squared_of_100(cells):
     counts = np.bincount(cells.astype(int), minlength=100)
     assert len(counts) == 100
-    return ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+    return chi_squared(counts)
 
 
 def test_golden_values(cat):
@@ -70,7 +70,7 @@ def test_draws_follow_their_distributions(many):
     assert 0 < uniform.min() <= uniform.max() < 1
     assert len(set(uniform)) == ROWS
     for cells in (uniform * 100, counted * 100, np.exp(-np.exp(-gumbel)) * 100, buckets):
-        assert chi_squared(cells) < MOST_CHI_SQUARED
+        assert chi_squared_of_100(cells) < MOST_CHI_SQUARED
 
 
 def test_seeds_macros_and_neighbouring_rows_are_independent(many):
@@ -81,7 +81,7 @@ def test_seeds_macros_and_neighbouring_rows_are_independent(many):
     )
     streams.append(np.roll(streams[0], 1))
     for one, other in itertools.combinations(streams, 2):
-        assert chi_squared(np.floor(one * 10) * 10 + np.floor(other * 10)) < MOST_CHI_SQUARED
+        assert chi_squared_of_100(np.floor(one * 10) * 10 + np.floor(other * 10)) < MOST_CHI_SQUARED
 
 
 def test_draws_do_not_depend_on_threads(cat, monkeypatch):

@@ -12,8 +12,8 @@ from support import (
     dataset_of,
     read_all,
     rows_of,
-    write_arrow,
     write_jsonl,
+    write_numbers,
 )
 
 from catalog import Catalog
@@ -29,8 +29,7 @@ def backwards():
     """The shards of `build_numbers`, under another root, with ids that run against their order."""
     other = Catalog("other/catalog.duckdb")
     for shard in (2, 1, 0):
-        rows = [{"n": n, "text": f"row {n}"} for n in range(4 * shard, 4 * shard + 4)]
-        write_arrow(f"other/shards/s{shard}.arrow", rows)
+        write_numbers(f"other/shards/s{shard}.arrow", *range(4 * shard, 4 * shard + 4))
         other.build("other/shards", name="data")
     return other
 

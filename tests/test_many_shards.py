@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import dataset_of, write_arrow, write_jsonl, write_parquet, write_tar
+from support import dataset_of, limited, write_arrow, write_jsonl, write_parquet, write_tar
 
 from loaders import sources
 
@@ -24,10 +24,8 @@ def write_shards(count):
 
 @pytest.fixture
 def few_descriptors():
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    with limited(resource.RLIMIT_NOFILE, 256):
+        yield
 
 
 def test_2000_shards_with_256_descriptors(cat, few_descriptors):

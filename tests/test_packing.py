@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from loading import ids_of, job, joined, shared, staged, values
+from loading import SHUFFLES, ids_of, job, joined, shared, staged, values
 from support import plain
 
-from loaders import Blocks, Loader, Pack, ShardcatError, Shards
+from loaders import Loader, Pack, ShardcatError
 from loaders.order import packing
 
 
@@ -26,7 +26,7 @@ def plainly_packed(order, length, batch_size, pad_id):
         yield batch | {"cu_seqlens": [*starts, len(part)]}
 
 
-@pytest.mark.parametrize("shuffle", [False, True, Shards(), Blocks(3, 2)], ids=repr)
+@pytest.mark.parametrize("shuffle", SHUFFLES, ids=repr)
 @pytest.mark.parametrize(("length", "batch_size"), [(1, 50), (3, 2), (16, 3), (1000, 2)])
 def test_pack_equals_a_plain_implementation(shuffle, length, batch_size, monkeypatch):
     monkeypatch.setattr(packing, "_MARK_ROWS", 4)

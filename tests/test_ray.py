@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import CHECKOUT, EVERYTHING, Outcome, fetch, run, snapshot, write_jsonl
+from support import EVERYTHING, Outcome, child_environment, fetch, run, snapshot, write_jsonl
 
 from catalog import Catalog
 
@@ -21,7 +21,7 @@ def on_ray():
     """Runs a command with --ray. Ray's folder is not the test's, as socket paths must be short."""
     script = Path(__file__).with_name("ray_driver.py")
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        env = os.environ | {"PYTHONPATH": str(CHECKOUT), "RAY_TMPDIR": folder}
+        env = child_environment() | {"RAY_TMPDIR": folder}
         driver = subprocess.Popen(
             [sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
         )

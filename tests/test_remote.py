@@ -33,11 +33,16 @@ from support import (
 import loaders
 from benchmarks.proxy import KEY_ID, SECRET, environment, new_folder, proxy_to, upload
 from catalog import Catalog, ShardcatError
-from loaders.remote import files as objects
-from loaders.remote import stores
+from loaders.remote import files, stores
 
 SERVER = os.environ.get("SHARDCAT_TEST_S3")
 ROWS = [{"n": n, "text": f"{n} é " * 200} for n in range(6)]
+
+
+@pytest.fixture(autouse=True)
+def no_aws_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
@@ -45,8 +50,6 @@ def proxy(monkeypatch):
     if not SERVER:
         pytest.skip("there is no S3 server: run the tests under .ci/s3-server")
     with proxy_to(SERVER) as proxy:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
         for name, value in environment(proxy.endpoint).items():
             monkeypatch.setenv(name, value)
         yield proxy
@@ -158,8 +161,7 @@ def test_an_export_to_a_bucket_equals_one_to_a_disk(cat, s3, tars, kind):
     assert not cat.export(manifest, f"{s3}/out", as_=kind).written
 
     remote = {
-        Path(url[len(s3) + 1 :]): objects.RangeFile(url).read()
-        for url in objects.below(f"{s3}/out")
+        Path(url[len(s3) + 1 :]): files.RangeFile(url).read() for url in files.below(f"{s3}/out")
     }
     assert remote == snapshot("out")
 
@@ -181,7 +183,7 @@ def test_a_copy_of_an_object_that_was_uploaded_in_parts_is_known(cat, s3):
     write_samples("data/a.tar", rows=3, size=2 << 20)
     cat.build(upload("data", f"{s3}/data"))
 
-    assert objects.head(f"{s3}/data/a.tar").tag.endswith("-2")
+    assert files.head(f"{s3}/data/a.tar").tag.endswith("-2")
     assert len(rows_of(cat, roots={"data": "data"})) == 3
 
 
@@ -289,8 +291,6 @@ def test_no_credential_is_recorded_or_shown(cat, s3, tars, monkeypatch):
 
 
 def test_without_credentials_no_client_is_made(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setattr(stores, "_ObStore", None)
     monkeypatch.setattr(stores, "_ArrowStore", None)

@@ -6,9 +6,9 @@ import random
 from itertools import islice
 
 import pytest
-from loading import job, joined, shared, staged, values
+from loading import SHUFFLES, job, joined, shared, staged, values
 
-from loaders import Blocks, ByLength, GroupBy, Loader, Pack, ShardcatError, Shards
+from loaders import Blocks, ByLength, GroupBy, Loader, Pack, ShardcatError
 
 RULES = [None, GroupBy("kind"), GroupBy("shard", interleave=False), ByLength(2), Pack("ids", 7)]
 
@@ -26,7 +26,7 @@ def epochs(loader, count):
 
 
 @pytest.mark.parametrize("batching", RULES, ids=repr)
-@pytest.mark.parametrize("shuffle", [False, True, Shards(), Blocks(3, 2)], ids=repr)
+@pytest.mark.parametrize("shuffle", SHUFFLES, ids=repr)
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_resume_at_every_step_on_another_world_size(shuffle, batching, drop_last):
     draw = random.Random(repr((shuffle, batching, drop_last)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import run, run_python, write_arrow, write_jsonl, write_parquet
+from support import run, run_duckdb, write_arrow, write_jsonl, write_parquet
 
 from catalog import Catalog, ShardcatError
 from loaders.manifest.file import Manifest
@@ -172,8 +172,7 @@ def test_printed_script_gives_the_same_rows_in_the_stock_shell(topics, flags):
 
     script = run("select", *arguments, "--print-sql", "-o", "out.manifest").ok()
 
-    shell = run_python("-m", "duckdb_cli", "-readonly", "-bail", "-json", topics.path, stdin=script)
-    ids = [row["sample_id"] for row in json.loads(shell.ok())]
+    ids = [row["sample_id"] for row in json.loads(run_duckdb(topics, script).ok())]
     assert sorted(ids) == sorted(Manifest("out.manifest").table()["sample_id"].to_pylist())
 
 

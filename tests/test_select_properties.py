@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import column, write_arrow
+from support import chi_squared, column, write_arrow
 
 from catalog import Catalog
 from catalog.selection import plan
@@ -54,6 +54,17 @@ def scored(tmp_path_factory):
     write_shards(folder / "data")
     cat = Catalog(folder / "catalog.duckdb")
     cat.build(folder / "data")
+    return cat
+
+
+@pytest.fixture(scope="module")
+def backwards(tmp_path_factory):
+    """The same shards as `scored` has, with the later ones added first."""
+    folder = tmp_path_factory.mktemp("backwards")
+    cat = Catalog(folder / "catalog.duckdb")
+    for numbers in ((2, 3), (0, 1)):
+        write_shards(folder / "data", numbers)
+        cat.build(folder / "data")
     return cat
 
 
@@ -196,11 +207,6 @@ def test_narrowing_a_crowded_edge_keeps_the_rows(scored, draw_keys, monkeypatch,
     assert chosen(scored, **options)[0].tolist() == plain_select(draw_keys, options)
 
 
-def chi_square(counts, shares):
-    expected = np.sum(counts) * np.asarray(shares) / np.sum(shares)
-    return ((counts - expected) ** 2 / expected).sum()
-
-
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
     """Enough rows for DuckDB to share them between threads."""
@@ -217,15 +223,15 @@ def test_sampling_follows_the_softmax(many, temperature, normalize):
     options = {"by": "n % 5", "sample": True, "temperature": temperature, "normalize": normalize}
     rows, _ = chosen(many, max_per=1, per="n // 5", where="n < 40000", seed=3, **options)
     scores = np.arange(5) / (np.arange(5).std() if normalize else 1)
-    assert chi_square(np.bincount(rows % 5), np.exp(scores / temperature)) < 18.5  # p = 0.001
+    assert chi_squared(np.bincount(rows % 5), np.exp(scores / temperature)) < 18.5  # p = 0.001
 
 
 def test_random_choice_is_uniform_and_independent_of_other_draws(many):
     rows, _ = chosen(many, rows=10_000, seed=7)
-    assert chi_square(np.bincount(rows // 25_000), np.ones(10)) < 27.9  # p = 0.001
+    assert chi_squared(np.bincount(rows // 25_000)) < 27.9  # p = 0.001
 
     draws = np.array(column(many, "SELECT uniform(draw_key, 7) FROM samples ORDER BY n"))
-    assert chi_square(np.bincount((draws[rows] * 10).astype(int)), np.ones(10)) < 27.9
+    assert chi_squared(np.bincount((draws[rows] * 10).astype(int))) < 27.9
     others, _ = chosen(many, rows=10_000, seed=8)
     assert len(np.intersect1d(rows, others)) == pytest.approx(400, abs=70)
 
@@ -260,14 +266,3 @@ def test_threads_that_share_the_rows_agree(many, monkeypatch):
         monkeypatch.setenv("SHARDCAT_THREADS", threads)
         fingerprints.add(chosen(many, rows=9000, per="n % 7", **options)[1].fingerprint)
     assert len(fingerprints) == 1
-
-
-@pytest.fixture(scope="module")
-def backwards(tmp_path_factory):
-    """The same shards as `scored` has, with the later ones added first."""
-    folder = tmp_path_factory.mktemp("backwards")
-    cat = Catalog(folder / "catalog.duckdb")
-    for numbers in ((2, 3), (0, 1)):
-        write_shards(folder / "data", numbers)
-        cat.build(folder / "data")
-    return cat

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from support import EVERYTHING, dataset_of, plain, write_arrow, write_npy
+from support import EVERYTHING, dataset_of, overwrite_keeping_time, plain, write_arrow, write_npy
 
 from loaders import Loader, ShardcatError, sources
 from loaders.feeding import sharing, workers
@@ -42,9 +42,7 @@ def test_batches_equal_rows_read_alone_across_datasets_and_layouts(cat):
 def test_text_damaged_on_disk_is_named_when_its_batch_comes(cat):
     path = write_arrow("data/s.arrow", {"text": [f"row {n:03}" * 99 for n in range(ROWS)]})
     cat.build("data")
-    before = path.stat()
-    path.write_bytes(path.read_bytes().replace(b"row 150", b"row \xff50"))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    overwrite_keeping_time(path, b"row 150", b"row \xff50")
     batches = iter(Loader(dataset_of(cat), 2))
     assert list(islice(batches, 75))[-1]["text"][1].startswith("row 149")
     with pytest.raises(ShardcatError, match=r"s\.arrow row 150"):

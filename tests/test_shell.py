@@ -3,15 +3,9 @@
 import json
 
 import pytest
-from support import CHECKOUT, column, run_process, run_python
+from support import CHECKOUT, column, run_duckdb, run_process
 
 RECIPES = sorted((CHECKOUT / "sql" / "recipes").glob("*.sql"))
-
-
-def duckdb_shell(cat, sql):
-    offline = "SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;\n"
-    flags = "-readonly", "-bail", "-json"
-    return run_python("-m", "duckdb_cli", *flags, cat.path, stdin=offline + sql)
 
 
 def test_views_and_macros_give_what_python_gets(cat, numbers):
@@ -22,12 +16,12 @@ def test_views_and_macros_give_what_python_gets(cat, numbers):
         FROM samples ORDER BY n;
     """
     expected = [pytest.approx(row, rel=1e-12) for row in cat.query(sql).to_pylist()]
-    assert json.loads(duckdb_shell(cat, sql).ok()) == expected
+    assert json.loads(run_duckdb(cat, sql).ok()) == expected
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_recipe_runs(cat, recipe, numbers):
-    outcome = duckdb_shell(cat, recipe.read_text())
+    outcome = run_duckdb(cat, recipe.read_text())
     assert "[{" in outcome.ok()
     assert outcome.stderr == ""
 

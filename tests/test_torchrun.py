@@ -2,13 +2,12 @@
 
 import json
 import os
-import socket
 import sys
 from itertools import islice
 from pathlib import Path
 
 from loading import STAGED, STAGED_SHARDS, manifest, staged
-from support import run_python
+from support import free_port, run_python
 
 from loaders import GroupBy, Loader
 
@@ -39,11 +38,9 @@ for step, batch in enumerate(loader.endless(), 1):
 
 
 def killed_job(processes, steps):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     outcome = run_python(
         *("-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"),
         *("--run-path", "--start-method=fork"),  # So that torch is imported only once.
         *("train.py", manifest(STAGED, STAGED_SHARDS), steps),
     )

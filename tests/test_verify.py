@@ -2,12 +2,12 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from support import (
     EVERYTHING,
     image_bytes,
+    overwrite_keeping_time,
     pixels,
     read_all,
     run,
@@ -28,12 +28,6 @@ WRITERS = {
     "a.jsonl.gz": lambda path, text: write_jsonl(path, [{"txt": text}]),
     "a.tar": lambda path, text: write_tar(path, {"0.txt": text}),
 }
-
-
-def overwrite_keeping_time(path, old, new):
-    status = os.stat(path)
-    Path(path).write_bytes(Path(path).read_bytes().replace(old, new))
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @pytest.mark.parametrize("name", WRITERS)
