@@ -6,15 +6,13 @@ tests read what its ranks saw. An epoch is 12 global batches of 4: 36 rows of `b
 """
 
 import json
-import os
-import socket
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import CHECKOUT, EVERYTHING, dataset_of, write_arrow, write_jsonl
+from support import EVERYTHING, child_environment, free_port, write_arrow, write_jsonl
 
 import loaders
 from catalog import Catalog
@@ -49,8 +47,7 @@ class Job:
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
-    with pytest.MonkeyPatch.context() as patch, Catalog(folder / "catalog.duckdb") as cat:
-        patch.setenv("SHARDCAT_CACHE", str(folder / "cache"))
+    with Catalog(folder / "catalog.duckdb") as cat:
         weights = {}
         for name, numbers in ROWS.items():
             write_arrow(folder / name / "s.arrow", {"n": list(numbers)})
@@ -65,16 +62,12 @@ def job(tmp_path_factory):
 
 
 def run_two_ranks(script, folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    settings = os.environ | {
-        "PYTHONPATH": str(CHECKOUT),
+    settings = child_environment() | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
-        "OMP_NUM_THREADS": "1",
         "ACCELERATE_USE_CPU": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HOME": str(folder / "hub"),
@@ -108,15 +101,6 @@ def epochs_of(batches):
 
 def rows_in(batches):
     return [n for batch in batches for n in batch]
-
-
-def test_a_loader_waits_for_its_rank_but_gives_no_batch_without_one(cat, numbers, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    loader = loaders.Loader(dataset_of(cat), 2)
-
-    with pytest.raises(loaders.ShardcatError, match="no rank is known"):
-        next(iter(loader))
 
 
 @each_framework

@@ -1,10 +1,11 @@
-"""The Loader's basics: batches, the global shuffle, workers and the device."""
+"""The Loader's basics: batches, the global shuffle, statistics and options."""
 
 import pytest
 import torch
-from support import build_numbers, dataset_of, plain, write_arrow
+from loading import shared, values
+from support import build_numbers, dataset_of, plain, write_arrow, write_parquet
 
-from loaders import Loader, ShardcatError
+from loaders import BatchSampler, Blocks, GroupBy, Loader, Pack, ShardcatError
 
 ALL = list(range(50))
 
@@ -15,16 +16,12 @@ def dataset(cat):
     return dataset_of(cat)
 
 
-def one_epoch(loader):
-    return [n for batch in loader for n in batch["n"].tolist()]
-
-
 def test_batches_follow_the_manifest_and_the_last_is_short_or_dropped(dataset):
     loader, dropping = Loader(dataset, 16), Loader(dataset, 16, drop_last=True)
 
     assert [len(batch["n"]) for batch in loader] == [16, 16, 16, 2]
-    assert (len(loader), one_epoch(loader)) == (4, ALL)
-    assert (len(dropping), one_epoch(dropping)) == (3, ALL[:48])
+    assert (len(loader), values(loader)) == (4, ALL)
+    assert (len(dropping), values(dropping)) == (3, ALL[:48])
 
 
 def test_batch_stacks_numbers_and_same_shaped_tensors_and_lists_the_rest(cat):
@@ -40,7 +37,7 @@ def test_batch_stacks_numbers_and_same_shaped_tensors_and_lists_the_rest(cat):
 
 def test_shuffle_gives_each_row_once_and_mixes_shards(dataset):
     batches = list(Loader(dataset, 16, shuffle=True))
-    order = one_epoch(batches)
+    order = values(batches)
 
     assert sorted(order) == ALL
     assert len({n // 10 for n in order[:16]}) > 2
@@ -52,18 +49,12 @@ def test_shuffle_repeats_by_seed_and_differs_by_epoch(dataset):
         return Loader(dataset, 16, shuffle=True, seed=seed)
 
     loader, jumped = shuffled(1), shuffled(1)
-    first, second = one_epoch(loader), one_epoch(loader)
+    first, second = values(loader), values(loader)
     jumped.set_epoch(1)
 
-    assert one_epoch(shuffled(1)) == first != second
-    assert one_epoch(jumped) == second
-    assert one_epoch(shuffled(2)) not in (first, second)
-
-
-def test_workers_give_the_same_batches(dataset):
-    alone, helped = (Loader(dataset, 8, shuffle=True, num_workers=count) for count in (0, 2))
-    for _epoch in range(2):
-        assert plain(list(helped)) == plain(list(alone))
+    assert values(shuffled(1)) == first != second
+    assert values(jumped) == second
+    assert values(shuffled(2)) not in (first, second)
 
 
 def test_collate_fn_gets_the_transformed_rows(cat):
@@ -76,12 +67,39 @@ def test_collate_fn_gets_the_transformed_rows(cat):
     assert [batch["twice"].tolist() for batch in Loader(dataset, 2)] == [[0, 2], [4]]
 
 
-def test_tensors_move_to_the_device(dataset):
-    [batch] = Loader(dataset, 50, device="meta")
-    assert (batch["n"].device.type, batch["n"].shape) == ("meta", (50,))
-    assert batch["text"][0] == "row 0"
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "collate_fn": len}])
+def test_stats_count_rows_waiting_and_the_cache(cat, options):
+    for shard in range(2):
+        write_parquet(f"data/s{shard}.parquet", {"n": range(5)})
+    cat.build("data")
+
+    for hits in (0, 2):
+        loader = Loader(dataset_of(cat), 4, **options)
+        assert not any(loader.stats().values())
+        list(loader)
+        stats = loader.stats()
+        assert stats.pop("rows_per_second") > 0
+        assert 0 < stats.pop("wait_share") <= 1
+        cache = {"cache_hits": hits, "cache_misses": 2 - hits}
+        assert stats == {"rows": 10, "batches": 3, "replaced_rows": 0} | cache
 
 
-def test_batch_size_is_checked_at_construction(dataset):
-    with pytest.raises(ShardcatError, match="batch_size"):
-        Loader(dataset, 0)
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda data: Loader(data, 0), "batch_size"),
+        (lambda data: Loader(data, 2, shuffle="yes"), "shuffle is 'yes'"),
+        (lambda data: Loader(data, 2, batching=GroupBy), "batching is"),
+        (lambda data: Loader(data, 2, rank=2, world_size=2), "rank is 2"),
+        (lambda data: Loader(data, 200, drop_last=True), "108 rows, too few"),
+        (lambda data: Loader(data, 2, batching=GroupBy("home")), "--carry home"),
+        (lambda data: Loader(data, 2, error_log="absent/bad.jsonl"), "error_log is"),
+        (lambda data: Loader(data, 2, max_error_rate="1%"), "max_error_rate is"),
+        (lambda data: BatchSampler(data, 2, batching=Pack("ids", 4)), "Use loaders.Loader"),
+        (lambda data: Blocks(0), "rows is 0"),
+        (lambda data: Pack("ids", 4, None), "pad_id is None"),
+    ],
+)
+def test_options_are_checked_at_construction(make, message):
+    with pytest.raises(ShardcatError, match=message):
+        make(shared())

@@ -5,9 +5,8 @@ from itertools import groupby
 
 import numpy as np
 import pytest
-from loading import corpus, job, joined, manifest, shared, staged, values
-from support import dataset_of, plain, write_parquet
-from torch.utils.data import DataLoader
+from loading import SHUFFLES, STAGED_SHARDS, UNEVEN_SHARDS, corpus, manifest, shared, staged, values
+from support import chi_squared, dataset_of, write_parquet
 
 from loaders import (
     BatchSampler,
@@ -16,13 +15,10 @@ from loaders import (
     GroupBy,
     Loader,
     ManifestDataset,
-    Pack,
     ShardcatError,
     Shards,
 )
 from loaders.order.permutation import permute, subkeys
-
-SHUFFLES = [False, True, Shards(), Blocks(3, 2)]
 
 
 def order(dataset, batch_size=8, **options):
@@ -41,8 +37,7 @@ def unevenness(outcomes, kinds, free=None):
     """
     free = free or kinds - 1
     counts = np.bincount(outcomes.reshape(-1), minlength=kinds)
-    chi_squared = ((counts - counts.mean()) ** 2).sum() / counts.mean()
-    return (chi_squared - free) / (2 * free) ** 0.5
+    return (chi_squared(counts) - free) / (2 * free) ** 0.5
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 31, 32, 33, 64, 65, 1000, 4097])
@@ -100,7 +95,7 @@ def test_every_position_keeps_its_stage_and_component(shuffle):
 @pytest.mark.parametrize("shuffle", SHUFFLES, ids=repr)
 def test_all_rows_of_a_component_come_before_any_repeat(shuffle):
     few, many = (manifest(f"SELECT sample_id FROM samples WHERE n {w}") for w in ("< 5", ">= 78"))
-    corpus((1, 7, 100)).mix({few: 1, many: 1}, "mixed.manifest", size=60)
+    corpus(UNEVEN_SHARDS).mix({few: 1, many: 1}, "mixed.manifest", size=60)
 
     drawn = values(Loader(ManifestDataset("mixed.manifest"), 8, shuffle=shuffle))
 
@@ -111,7 +106,7 @@ def test_all_rows_of_a_component_come_before_any_repeat(shuffle):
 
 @pytest.mark.parametrize("by", ["n", "n % 5, n"])
 def test_shards_move_whole_and_keep_their_rows_in_order(by):
-    dataset = shared(f"SELECT sample_id FROM samples ORDER BY {by}", (5, 9, 1, 12, 8, 10))
+    dataset = shared(f"SELECT sample_id FROM samples ORDER BY {by}", STAGED_SHARDS)
     written, loader, seen = values(Loader(dataset, 50)), Loader(dataset, 4, shuffle=Shards()), set()
     for _epoch in range(4):
         batches = list(loader)
@@ -172,66 +167,3 @@ def test_order_is_pinned(options, expected):
 def test_large_permutations_are_pinned():
     assert order(shared(), shuffle=True, seed=7)[:8] == [8, 12, 63, 46, 52, 68, 27, 82]
     assert permute(np.arange(3), 10**12, 7).tolist() == [777493980380, 733398810079, 97171842302]
-
-
-@pytest.mark.parametrize(("rows", "ranks"), [(1, 2), (108, 2), (13, 3), (14, 4), (17, 6)])
-def test_ranks_get_equal_counts_and_each_row_once(rows, ranks):
-    dataset = shared(f"SELECT sample_id FROM samples WHERE n < {rows}")
-    steps = list(zip(*job(dataset, 12, ranks, shuffle=True), strict=True))
-
-    assert [joined(parts) for parts in steps] == [
-        batch["n"].tolist() for batch in Loader(dataset, 12, shuffle=True)
-    ]
-    sizes = [len(part["n"]) for part in steps[-1]]
-    assert min(sizes) >= max(1, max(sizes) - 1)
-    assert {"is_padding" in part for parts in steps for part in parts} == {0 < rows % 12 < ranks}
-
-
-def test_ranks_come_from_the_environment(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ShardcatError, match="no rank is known"):
-        Loader(shared(), 2)
-    monkeypatch.setenv("RANK", "1")
-    assert values(Loader(shared(), 2))[:4] == [2, 3, 6, 7]
-    assert values(Loader(shared(), 2, world_size=1))[:4] == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_batch_sampler_gives_a_stock_dataloader_the_same_batches(workers):
-    dataset = staged(columns=["n", "kind"])
-    options = {"shuffle": True, "batching": GroupBy("kind"), "rank": 2, "world_size": 3}
-    sampler, loader = BatchSampler(dataset, 2, **options), Loader(dataset, 2, **options)
-    stock = DataLoader(dataset, batch_sampler=sampler, num_workers=workers)
-
-    for _epoch in range(2):
-        batches = plain(list(stock))
-        assert batches == plain(list(loader))
-    assert len(stock) == len(batches)
-    assert any(values(batches, "is_padding"))
-
-
-def test_batch_sampler_resumes_a_state_but_restarts_after_a_break():
-    sampler, other = (BatchSampler(shared(), 8, shuffle=True) for _ in range(2))
-    first = next(iter(sampler))
-    other.load_state_dict(sampler.state_dict())
-    assert list(sampler) == [first, *other]
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda data: Loader(data, 2, shuffle="yes"), "shuffle is 'yes'"),
-        (lambda data: Loader(data, 2, batching=GroupBy), "batching is"),
-        (lambda data: Loader(data, 2, rank=2, world_size=2), "rank is 2"),
-        (lambda data: Loader(data, 200, drop_last=True), "108 rows, too few"),
-        (lambda data: Loader(data, 2, batching=GroupBy("home")), "--carry home"),
-        (lambda data: Loader(data, 2, error_log="absent/bad.jsonl"), "error_log is"),
-        (lambda data: Loader(data, 2, max_error_rate="1%"), "max_error_rate is"),
-        (lambda data: BatchSampler(data, 2, batching=Pack("ids", 4)), "Use loaders.Loader"),
-        (lambda data: Blocks(0), "rows is 0"),
-        (lambda data: Pack("ids", 4, None), "pad_id is None"),
-    ],
-)
-def test_options_are_checked_at_construction(make, message):
-    with pytest.raises(ShardcatError, match=message):
-        make(shared())
