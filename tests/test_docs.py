@@ -28,8 +28,6 @@ RECIPES = dict(
 def demo_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDCAT_CACHE", str(folder / "cache"))
-        patch.delenv("CATALOG_DB", raising=False)
         # Its training is slow and leaves no file. `make wheel-check` runs it.
         patch.setattr(runpy, "run_path", lambda *_, **__: None)
         run("demo", folder / "made").ok()
@@ -158,6 +156,11 @@ def test_every_command_and_flag_is_documented(name):
         return any(re.search(rf"(?<![\w-]){spelling}(?![\w-])", text) for spelling in flag)
 
     assert [flag for flag in flags(commands.commands[name]) if not is_documented(flag)] == []
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_each_command_has_an_example_in_its_help(name):
+    assert f"catalog {name}" in run(name, "--help").ok().partition("Example")[2]
 
 
 def links(page):

@@ -1,29 +1,10 @@
 """A user's mistake gets one clear message and an exit status, and earlier files stay whole."""
 
-import subprocess
-import sys
-from contextlib import contextmanager
-
 import pytest
-from support import (
-    EVERYTHING,
-    column,
-    run,
-    run_process,
-    snapshot,
-    write_bytes,
-    write_jsonl,
-)
+from support import EVERYTHING, column, run, run_process, snapshot, write_bytes, write_jsonl
 
 import catalog
 import loaders
-
-HOLD_THE_LOCK = """
-import sys, duckdb
-connection = duckdb.connect(sys.argv[1], read_only=sys.argv[2] == "True")
-print("holding", flush=True)
-sys.stdin.read()
-"""
 
 
 @pytest.fixture
@@ -31,14 +12,6 @@ def earlier(cat, numbers):
     """The files of a catalog and of a manifest, `m`."""
     cat.manifest(EVERYTHING, "m")
     return snapshot()
-
-
-@contextmanager
-def held_by_another_process(cat, read_only):
-    command = [sys.executable, "-c", HOLD_THE_LOCK, str(cat.path), str(read_only)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline().strip() == b"holding"
-        yield holder.pid
 
 
 @pytest.mark.parametrize(
@@ -130,24 +103,6 @@ def test_bad_shard_is_named_with_its_line_and_may_be_skipped(cat):
     run("build", "data", "--skip-bad").ok()
     assert column(cat, "SELECT n FROM samples") == [1]
     assert column(cat, "SELECT shard FROM bad_shards") == ["torn.jsonl"]
-
-
-def test_locked_catalog_names_its_holder(cat, earlier):
-    with held_by_another_process(cat, read_only=False) as pid:
-        for command in (["query", EVERYTHING, "-o", "m"], ["build", "data"], ["show"], ["shell"]):
-            message = run(*command).failed(1)
-            assert "catalog.duckdb is locked" in message
-            assert f"PID {pid}" in message
-        assert loaders.ManifestDataset("m")[0]["n"] == 0
-    assert snapshot() == earlier
-    assert column(cat, "SELECT count(*) FROM samples") == [12]
-
-
-def test_reader_shuts_out_a_build_but_not_a_query(cat, earlier):
-    with held_by_another_process(cat, read_only=True):
-        assert column(cat, "SELECT count(*) FROM samples") == [12]
-        assert "is locked" in run("build", "data", "--name", "new").failed(1)
-    assert snapshot() == earlier
 
 
 def test_wrong_usage_exits_with_2(earlier):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from support import dataset_of, image_bytes, pixels, read_all, write_parquet, write_tar
 
-from loaders import Loader, ShardcatError
+from loaders import Loader, ShardcatError, jpeg
 
 
 def build_images(cat, *images):
@@ -110,3 +110,31 @@ def test_transformed_images_are_stacked_as_they_lie(cat, workers):
     assert np.array_equal(
         batch.permute(0, 2, 3, 1), [pixels(n, 300, 400)[:, ::-1] for n in range(3)]
     )
+
+
+def test_images_decoded_in_place_are_those_decoded_alone(cat):
+    images = [Image.fromarray(pixels(n, 16, 24)) for n in range(12)]
+    formats = {3: ("PNG", {}), 5: ("JPEG", {"optimize": True})}
+    members = {}
+    for n, image in enumerate(images):
+        name, options = formats.get(n, ("JPEG", {}))
+        members |= {f"{n}.cls": b"%d" % n, f"{n}.jpg": image_bytes(image, name, **options)}
+    write_tar("data/s.tar", members)
+    cat.build("data")
+    for size in (None, 8):
+        dataset = dataset_of(cat, images="tensor", image_size=size)
+        (batch,) = Loader(dataset, 12)
+        assert batch["cls"].tolist() == list(range(12))
+        assert torch.equal(batch["jpg"], torch.stack([dataset[n]["jpg"] for n in range(12)]))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_jpeg_header_agrees_with_pillow(mode, progressive):
+    image, exif = Image.fromarray(pixels(0, 30, 50)).convert(mode), Image.Exif()
+    exif[0x0112] = 6
+    for options in ({}, {"exif": exif}):
+        data = image_bytes(image, "JPEG", progressive=progressive, **options)
+        expected = 30, 50, bool(options), data.index(b"\xff\xda") + 2
+        assert jpeg.inspect(data) == (None if mode == "CMYK" else expected)
+        assert all(jpeg.inspect(data[:size]) is None for size in range(0, 100, 7))

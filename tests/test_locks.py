@@ -8,33 +8,60 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from support import EVERYTHING, column, fetch, read_all, run, run_process, write_arrow
+from support import EVERYTHING, column, fetch, read_all, run, run_process, snapshot, write_arrow
 
 from catalog import saving
 from loaders import ManifestDataset
 
-SESSION = "import duckdb, sys; c = duckdb.connect(sys.argv[1]); print(flush=True); sys.stdin.read()"
+HOLD_THE_LOCK = """
+import sys, duckdb
+connection = duckdb.connect(sys.argv[1], read_only=sys.argv[2] == "True")
+print("holding", flush=True)
+sys.stdin.read()
+"""
 
 
 @contextmanager
-def held(path):
-    """Another process with the catalog open for writing, as a shell has it."""
-    command = [sys.executable, "-c", SESSION, path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as session:
-        session.stdout.readline()
-        yield session
+def held(path, read_only=False):
+    """Another process with the catalog open, as a shell has it. Closing its stdin ends it."""
+    command = [sys.executable, "-c", HOLD_THE_LOCK, path, str(read_only)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().strip() == b"holding"
+        yield holder
 
 
-def test_holder_is_named_and_training_goes_on(cat, numbers, monkeypatch):
-    manifest = cat.manifest(EVERYTHING, "m")
-    with held(cat.path) as session:
-        for command in (["build", "data"], ["query", "FROM samples"], ["drop", "data"]):
-            assert f"PID {session.pid}" in run(*command).failed()
-        assert len(read_all(ManifestDataset(manifest))) == 12
+def test_holder_is_named_and_training_goes_on(cat, numbers):
+    manifest, before = cat.manifest(EVERYTHING, "m"), snapshot()
+    with held(cat.path) as holder:
+        for command in (
+            ["query", "FROM samples"],
+            ["query", EVERYTHING, "-o", "m"],
+            ["build", "data"],
+            ["drop", "data"],
+            ["show"],
+            ["shell"],
+        ):
+            message = run(*command).failed()
+            assert "catalog.duckdb is locked" in message
+            assert f"PID {holder.pid}" in message
+        assert [row["n"] for row in read_all(ManifestDataset(manifest))] == list(range(12))
+    assert snapshot() == before
+    assert column(cat, "SELECT count(*) FROM samples") == [12]
 
-        monkeypatch.setenv("SHARDCAT_LOCK_WAIT", "60")
-        threading.Timer(0.2, session.stdin.close).start()
+
+def test_build_waits_for_a_holder_to_leave(cat, numbers, monkeypatch):
+    monkeypatch.setenv("SHARDCAT_LOCK_WAIT", "60")
+    with held(cat.path) as holder:
+        threading.Timer(0.2, holder.stdin.close).start()
         assert cat.build("data").rows == 12
+
+
+def test_reader_shuts_out_a_build_but_not_a_query(cat, numbers):
+    before = snapshot()
+    with held(cat.path, read_only=True):
+        assert column(cat, "SELECT count(*) FROM samples") == [12]
+        assert "is locked" in run("build", "data", "--name", "new").failed()
+    assert snapshot() == before
 
 
 def test_long_work_outlasts_a_passing_holder(cat, numbers, monkeypatch):

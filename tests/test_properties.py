@@ -11,10 +11,11 @@ import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import plain
+from support import plain, write_tar
 
+from loaders import memory
 from loaders.columns import as_list
-from loaders.formats import jsonl, lines, tarwalk
+from loaders.formats import jsonl, lines, tar, tartable, tarwalk
 from loaders.formats.base import File, Options
 from loaders.gather import Gather
 
@@ -43,13 +44,13 @@ DIALECTS = st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTA
 def archive_of(members, dialect):
     """The archive, and where its members end."""
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=dialect) as tar:
+    with tarfile.open(fileobj=buffer, mode="w", format=dialect) as archive:
         for at, (name, kind, size, target) in enumerate(members):
             info = tarfile.TarInfo(name)
             info.type, info.size = kind, size if kind == tarfile.REGTYPE else 0
             info.linkname = target if info.issym() or info.islnk() else ""
             try:
-                tar.addfile(info, io.BytesIO(bytes([at]) * size))
+                archive.addfile(info, io.BytesIO(bytes([at]) * size))
             except ValueError:
                 continue  # The name is too long for ustar.
         end = buffer.tell()
@@ -60,10 +61,10 @@ def archive_of(members, dialect):
 @given(st.lists(MEMBERS, max_size=6), DIALECTS, st.floats(0, 1))
 def test_tar_walker_agrees_with_tarfile_and_notices_any_cut(members, dialect, cut):
     data, end = archive_of(members, dialect)
-    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         expected = [
-            (m.name, m.offset, m.linkname, tar.extractfile(m).read() if m.isfile() else b"")
-            for m in tar
+            (m.name, m.offset, m.linkname, archive.extractfile(m).read() if m.isfile() else b"")
+            for m in archive
             if not m.isdir()
         ]
     found = tarwalk.list_archive(data)
@@ -71,6 +72,106 @@ def test_tar_walker_agrees_with_tarfile_and_notices_any_cut(members, dialect, cu
     for size in (int(cut * end), int(cut * end) // 512 * 512):
         with pytest.raises(ValueError):
             tarwalk.list_archive(data[:size])
+
+
+KEYS = st.lists(
+    st.sampled_from(
+        ["a", "b", "c1", "./d", "x/e", "x.y/f", "g.h", "._i", "__j__/k", "README", "é"]
+    ),
+    min_size=1,
+    max_size=4,
+)
+EXTENSIONS = st.lists(
+    st.sampled_from(["jpg", "JPG", "json", "txt", "l.png", "key"]), min_size=1, max_size=3
+)
+
+
+def plain_archive(names, mtime, content):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as out:
+        for at, name in enumerate(names):
+            body = b'{"n": %d}' % at if name.endswith(("json", "txt")) else content
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(body), mtime
+            out.addfile(info, io.BytesIO(body))
+    return buffer.getvalue()
+
+
+def scanned(key_split):
+    file = File("s.tar", Options(key_split=key_split))
+    chunks = [
+        (
+            {name: array.to_pylist() for name, array in (chunk.values | chunk.lengths).items()},
+            chunk.kinds,
+            np.array(chunk.spans).tolist(),
+        )
+        for chunk in tar.scan(file)
+    ]
+    return chunks, file.layout, file.warnings
+
+
+def test_numpy_tar_listing_agrees_with_the_walker():
+    taken = []
+
+    @settings(seeded, max_examples=300)
+    @given(
+        KEYS,
+        EXTENSIONS,
+        st.sampled_from([0, 1.5]),
+        st.integers(0, 3),
+        st.sampled_from(["first", "last"]),
+    )
+    def compare(keys, members, mtime, kind, key_split):
+        content = [b"", b"x" * 512, b"y" * 700, plain_archive(["inner.jpg"], 0, b"z")][kind]
+        data = plain_archive(
+            [f"{key}.{member}" for key in keys for member in members], mtime, content
+        )
+        Path("s.tar").write_bytes(data)
+        taken.append(tartable.regular_samples(data, key_split == "last") is not None)
+        fast = scanned(key_split)
+        with mock.patch.object(tartable, "regular_samples", return_value=None):
+            assert fast == scanned(key_split)
+
+    compare()
+    assert 10 < sum(taken) < len(taken)
+
+
+def test_numpy_tar_listing_leaves_damage_to_the_walker():
+    data = write_tar("s.tar", {f"{n}.jpg": b"x" * 600 for n in range(9)}).read_bytes()
+    assert len(tartable.regular_samples(data, False).keys) == 9
+    flipped = data[:1536] + b"7" + data[1537:]
+    for damaged in (data[: 3 * 1536], data[: 3 * 1536 + 700], flipped, data + b"junk" * 128):
+        assert tartable.regular_samples(damaged, False) is None
+
+
+def test_tar_rows_parsed_together_agree_with_rows_parsed_alone():
+    taken = []
+
+    @settings(seeded, max_examples=400)
+    @given(
+        st.lists(st.sampled_from(["a", "bb", "x.y/f", "g.h", "._i", "é", "n" * 120]), min_size=1),
+        st.lists(EXTENSIONS, min_size=1, max_size=2),
+        st.sets(st.sampled_from(["key", "jpg", "json", "json/n", "json/m", "l.png", "png", "txt"])),
+        st.sampled_from([0, 1.5]),
+        st.sampled_from(["first", "last"]),
+    )
+    def compare(keys, members, fields, mtime, key_split):
+        names = [
+            f"{key}.{ext}" for at, key in enumerate(keys) for ext in members[at % len(members)]
+        ]
+        Path("s.tar").write_bytes(data := plain_archive(names, mtime, b"x" * 300 * len(keys[0])))
+        file = File("s.tar", Options(key_split=key_split))
+        for starts, lengths in filter(None, (chunk.spans for chunk in tar.scan(file))):
+            base = memory.address_of(pa.py_buffer(data)) + starts
+            together = tar.parse_mapped(base, base + lengths, fields, file, ["jpg"])
+            taken.append(together is not None)
+            for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+                alone = tar.parse(data[start : start + length], fields, file)
+                for name in fields if together is not None else ():
+                    assert alone.get(name) == (together[name][row] if name in together else None)
+
+    compare()
+    assert 40 < sum(taken) < len(taken) - 40
 
 
 TEXTS = st.text('a é猫😀"\\\n\r\t\0\x85\u2028\ufeff', max_size=5)

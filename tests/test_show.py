@@ -1,4 +1,4 @@
-"""`catalog show` and the help."""
+"""`catalog show`: what it says of a catalog, and of a manifest with or without one."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,6 @@ import pytest
 from support import EVERYTHING, run, write_jsonl, write_parquet
 
 from catalog import Catalog
-from catalog.cli import commands
 
 
 @pytest.fixture
@@ -100,8 +99,3 @@ def test_show_lists_stale_shards(cat, web):
     assert "a.jsonl has changed" in changed["problem"]
     assert "b.jsonl is missing" in missing["problem"]
     assert "Stale shards: 2" in run("show", "m").ok()
-
-
-@pytest.mark.parametrize("name", commands.commands)
-def test_each_command_has_an_example_in_its_help(name):
-    assert f"catalog {name}" in run(name, "--help").ok().partition("Example")[2]

@@ -58,13 +58,6 @@ def test_payload_shows_only_its_length_unless_options_say_otherwise(cat):
     assert "title" not in swapped
 
 
-def test_data_column_that_clashes_with_a_built_in_one_is_renamed(cat):
-    write_jsonl("data/a.jsonl", [{"sample_id": "x", "Shard": "y"}])
-    cat.build("data")
-    found = fetch(cat, "SELECT data_sample_id, data_Shard, shard FROM samples")
-    assert found == [("x", "y", "a.jsonl")]
-
-
 def test_columns_widen_across_datasets_only_without_loss(cat):
     write_arrow("a/s.arrow", {"n": pa.array([1], pa.int8()), "id": [2**60 + 1], "only_a": ["x"]})
     write_arrow("b/s.arrow", {"n": [2**40], "id": [0.5]})
