@@ -8,13 +8,12 @@ from pathlib import Path
 import datasets
 import litdata
 import torch
-import webdataset
 from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
-from benchmarks.harness import all_rows, compare, drop_pages, prepared, race, scratch
-from benchmarks.tiles import with_pillow
-from examples.synthetic import write_text, write_tiles
+from benchmarks.corpora import text_corpus, tile_corpus
+from benchmarks.harness import all_rows, compare, drop_pages, race, scratch
+from benchmarks.tiles import shuffled_webdataset
 from loaders import Blocks, Loader, ManifestDataset
 
 
@@ -37,7 +36,7 @@ def litdata_from_raw(corpus: Path) -> int:
 
 
 def time_first_batch() -> None:
-    corpus = prepared("text", partial(write_text, shards=200, rows=5000))
+    corpus = text_corpus()
     datasets.disable_progress_bars()
     sides = {"shardcat": ours_from_raw, "datasets": datasets_from_raw, "LitData": litdata_from_raw}
     rates = race({name: partial(side, corpus) for name, side in sides.items()}, 3, warm=False)
@@ -48,7 +47,7 @@ def time_first_batch() -> None:
 
 
 def time_cold_pages() -> None:
-    corpus = prepared("tiles-40", partial(write_tiles, shards=40, rows=1000))
+    corpus = tile_corpus()
     manifest, tars = (
         all_rows("cold-tiles", corpus / "shards"),
         sorted(map(str, corpus.rglob("*.tar"))),
@@ -61,7 +60,7 @@ def time_cold_pages() -> None:
 
     def theirs() -> int:
         drop_pages(corpus)
-        web = webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow)
+        web = shuffled_webdataset(tars)
         return sum(map(len, islice(DataLoader(web, 64), 100)))
 
     sides = {"shardcat": partial(ours, True), "blocks": partial(ours, Blocks(250, 8))}

@@ -7,12 +7,12 @@ import datasets
 import numpy as np
 
 import loaders
-from benchmarks.harness import HOME, all_rows, compare, prepared, race, require
-from examples.synthetic import write_text
+from benchmarks.corpora import text_corpus
+from benchmarks.harness import HOME, all_rows, compare, race, require
 
 
 def main() -> None:
-    corpus = prepared("text", partial(write_text, shards=200, rows=5000))
+    corpus = text_corpus()
     ours = loaders.ManifestDataset(all_rows("getitems", corpus))
     datasets.disable_progress_bars()
     files = sorted(map(str, corpus.glob("*.parquet")))

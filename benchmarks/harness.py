@@ -80,14 +80,17 @@ def compare(
     """Print the median of the rounds' ratios, their spread, and both median rates."""
     ratios = [a / b for a, b in zip(rates[ours].rounds, rates[peer].rounds, strict=True)]
     ratio = statistics.median(ratios)
-    verdict = (
-        "" if target is None else f"; target {target:g}x {'met' if ratio >= target else 'MISSED'}"
-    )
+    outcome = "" if target is None else verdict(target, ratio >= target)
     print(
         f"{work}: {ratio:.2f}x {peer} ({min(ratios):.2f} to {max(ratios):.2f}); "
-        f"{_rate(rates[ours].median)} against {_rate(rates[peer].median)}{verdict}",
+        f"{_rate(rates[ours].median)} against {_rate(rates[peer].median)}{outcome}",
         flush=True,
     )
+
+
+def verdict(target: float, met: bool) -> str:
+    """The end of a line that reports a figure with a target."""
+    return f"; target {target:g}x {'met' if met else 'MISSED'}"
 
 
 def _rate(rate: float) -> str:

@@ -6,16 +6,16 @@ import sys
 import time
 from functools import partial
 
-from benchmarks.harness import prepared, scratch
+from benchmarks.corpora import web_corpus
+from benchmarks.harness import scratch
 from benchmarks.selecting import build_web, select_command
-from examples.synthetic import write_web
 from loaders.manifest.file import Manifest
 from loaders.order.plan import Options
 from loaders.order.state import save_state
 
 
 def main() -> None:
-    corpus = prepared("web", partial(write_web, shards=200, rows=100_000, documents=False))
+    corpus = web_corpus()
     work = scratch("inspecting")
     catalog = build_web(corpus, work / "catalog.duckdb")
     select = partial(select_command, corpus, catalog.path, "2.5B")

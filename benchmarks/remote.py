@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import loaders
-from benchmarks.harness import prepared, require, scratch
+from benchmarks.harness import prepared, require, scratch, verdict
 from benchmarks.proxy import Proxy, environment, new_folder, proxy_to, upload
 from catalog import Catalog
 
@@ -44,7 +44,7 @@ def epoch(manifest: Path, ranks: int, rank: int) -> list[int]:
 
 def report(work: str, proxy: Proxy, corpus: int, target: float | None = None) -> None:
     share = proxy.sent / corpus
-    met = "" if target is None else f"; target {target:g}x {'met' if share <= target else 'MISSED'}"
+    met = "" if target is None else verdict(target, share <= target)
     print(f"{work}: {share:.4f}x the corpus in {proxy.requests:,} requests{met}", flush=True)
     proxy.reset()
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import baseline, compare, prepared, race, require, scratch
+from benchmarks.corpora import web_corpus
+from benchmarks.harness import baseline, compare, race, require, scratch
 from catalog import Catalog
-from examples.synthetic import write_web
 
 VARIANTS = {
     "--sample": ["--by", "score", "--sample"],
@@ -64,7 +64,7 @@ def select_by_script(script: ModuleType, corpus: Path, chosen: list[Any]) -> int
 
 
 def main() -> None:
-    corpus = prepared("web", partial(write_web, shards=200, rows=100_000, documents=False))
+    corpus = web_corpus()
     work = scratch("selecting")
     catalog = build_web(corpus, work / "catalog.duckdb")
     select = partial(select_command, corpus, catalog.path, "2.5B")

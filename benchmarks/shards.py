@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import prepared, race, require, scratch
+from benchmarks.harness import prepared, race, require, scratch, verdict
 from catalog import Catalog
 from loaders import storage
 
@@ -60,7 +60,7 @@ def time_builds() -> None:
     few, many = (1 / rate.median for rate in rates.values())
     print(
         f"build, {SHARDS[1]:,} shards: {many / few:.1f}x the time of {SHARDS[0]:,}; {many:.2f} s "
-        f"against {few:.2f} s; target {TARGET}x {'met' if many <= TARGET * few else 'MISSED'}",
+        f"against {few:.2f} s{verdict(TARGET, many <= TARGET * few)}",
         flush=True,
     )
     time_rebuild(built[SHARDS[1]], folders[SHARDS[1]])

@@ -7,13 +7,14 @@ import litdata
 from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
+from benchmarks.corpora import text_corpus
 from benchmarks.harness import HOME, all_rows, compare, drain, prepared, race, require
 from examples.synthetic import write_text
 from loaders import Loader, ManifestDataset
 
 
 def main() -> None:
-    corpus = prepared("text", partial(write_text, shards=200, rows=5000))
+    corpus = text_corpus()
     tenth = prepared("text-tenth", partial(write_text, shards=20, rows=5000))
     converted = prepared("text-litdata", partial(litdata_peer.convert, "text", corpus))
     ours, fewer = (

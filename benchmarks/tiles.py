@@ -19,9 +19,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
+from benchmarks.corpora import tile_corpus
 from benchmarks.harness import all_rows, baseline, compare, drain, prepared, race, require, scratch
 from catalog import Catalog
-from examples.synthetic import write_tiles
 from loaders import Loader, ManifestDataset
 
 BATCH, BATCHES = 64, 60
@@ -37,6 +37,10 @@ def with_pillow(row: dict[str, Any]) -> torch.Tensor:
 
 def with_simplejpeg(row: dict[str, Any]) -> torch.Tensor:
     return torch.from_numpy(simplejpeg.decode_jpeg(row["jpg"])).permute(2, 0, 1)
+
+
+def shuffled_webdataset(tars: list[str]) -> Any:
+    return webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow)
 
 
 def cropped(image: torch.Tensor) -> torch.Tensor:
@@ -79,7 +83,7 @@ def time_reading(corpus: Path, tars: list[str]) -> None:
 
     converted = prepared("tiles-litdata", partial(litdata_peer.convert, "tiles", corpus))
     streaming = litdata.StreamingDataset(str(converted), shuffle=True, transform=with_simplejpeg)
-    web = webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow)
+    web = shuffled_webdataset(tars)
     rates = race(
         {
             "shardcat": drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH),
@@ -111,7 +115,7 @@ def time_transforms(corpus: Path, tars: list[str]) -> None:
         images="tensor",
         transform=lambda row: cropped(row["jpg"]),
     )
-    web = webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow).map(cropped)
+    web = shuffled_webdataset(tars).map(cropped)
     sides: dict[str, Iterable[Any]] = {
         "shardcat": Loader(ours, BATCH, shuffle=True, num_workers=2),
         "no workers": Loader(ours, BATCH, shuffle=True),
@@ -152,7 +156,7 @@ def time_indexing(corpus: Path, tars: list[str]) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    corpus = prepared("tiles-40", partial(write_tiles, shards=40, rows=1000))
+    corpus = tile_corpus()
     tars = sorted(map(str, corpus.rglob("*.tar")))
     for part in (time_reading, time_transforms, time_filtering, time_indexing):
         part(corpus, tars)
