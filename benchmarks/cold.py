@@ -1,5 +1,6 @@
 """Starting from nothing: raw Parquet to the first shuffled batch, and reads with no page cached."""
 
+import gc
 import os
 from functools import partial
 from itertools import islice
@@ -11,9 +12,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
-from benchmarks.corpora import text_corpus, tile_corpus
-from benchmarks.harness import all_rows, compare, drop_pages, race, scratch
+from benchmarks.corpora import text_corpus, tile_corpus, token_corpus
+from benchmarks.harness import all_rows, compare, drain, drop_pages, race, scratch
 from benchmarks.tiles import shuffled_webdataset
+from benchmarks.tokens import BareMap, joined_streams
 from loaders import Blocks, Loader, ManifestDataset
 
 
@@ -38,12 +40,38 @@ def litdata_from_raw(corpus: Path) -> int:
 def time_first_batch() -> None:
     corpus = text_corpus()
     datasets.disable_progress_bars()
-    sides = {"shardcat": ours_from_raw, "datasets": datasets_from_raw, "LitData": litdata_from_raw}
-    rates = race({name: partial(side, corpus) for name, side in sides.items()}, 3, warm=False)
-    for peer in ("datasets", "LitData"):
+
+    def reset() -> None:
+        for name in ("cache", "huggingface", "litdata"):
+            scratch(f"cold-{name}")
+        os.sync()
+        drop_pages(corpus)
+
+    # LitData's conversion takes most of a minute, so it gets fewer rounds.
+    ours = {"shardcat": partial(ours_from_raw, corpus)}
+    for peer, side, rounds in (
+        ("datasets", datasets_from_raw, 7),
+        ("LitData", litdata_from_raw, 3),
+    ):
+        rates = race(ours | {peer: partial(side, corpus)}, rounds, warm=False, reset=reset)
         compare("raw Parquet to the first batch", rates, peer, 1)
-    for name in ("cache", "huggingface", "litdata"):
-        scratch(f"cold-{name}")
+    reset()
+
+
+def time_cold_tokens() -> None:
+    corpus, joined = token_corpus(), joined_streams()
+    manifest = all_rows("cold-tokens", corpus, window=2048)
+
+    def ours() -> int:
+        return 32 * sum(1 for _ in islice(Loader(ManifestDataset(manifest), 32, shuffle=True), 500))
+
+    def reset() -> None:
+        gc.collect()  # Pages that are still mapped cannot be dropped.
+        drop_pages(corpus)
+        drop_pages(joined.parent)
+
+    sides = {"shardcat": ours, "a bare map": lambda: drain(BareMap(joined), 500, 32)()}
+    compare("tokens from disk", race(sides, 3, warm=False, reset=reset), "a bare map", None)
 
 
 def time_cold_pages() -> None:
@@ -54,17 +82,15 @@ def time_cold_pages() -> None:
     )
 
     def ours(shuffle: bool | Blocks) -> int:
-        drop_pages(corpus)
         dataset = ManifestDataset(manifest, columns=["jpg"], images="tensor")
         return sum(len(b["jpg"]) for b in islice(Loader(dataset, 64, shuffle=shuffle), 100))
 
     def theirs() -> int:
-        drop_pages(corpus)
         web = shuffled_webdataset(tars)
         return sum(map(len, islice(DataLoader(web, 64), 100)))
 
     sides = {"shardcat": partial(ours, True), "blocks": partial(ours, Blocks(250, 8))}
-    rates = race({**sides, "webdataset": theirs}, 3, warm=False)
+    rates = race({**sides, "webdataset": theirs}, 3, False, partial(drop_pages, corpus))
     compare("tiles from disk, global shuffle", rates, "webdataset", None)
     compare("tiles from disk, Blocks", rates, "webdataset", None, ours="blocks")
 
@@ -72,6 +98,7 @@ def time_cold_pages() -> None:
 def main() -> None:
     torch.set_num_threads(1)
     time_cold_pages()
+    time_cold_tokens()
     time_first_batch()
 
 

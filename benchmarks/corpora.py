@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import prepared
-from examples.synthetic import write_text, write_tiles, write_web
+from examples.synthetic import write_text, write_tiles, write_tokens, write_web
 
 
 def text_corpus() -> Path:
@@ -17,3 +17,7 @@ def tile_corpus() -> Path:
 
 def web_corpus() -> Path:
     return prepared("web", partial(write_web, shards=200, rows=100_000, documents=False))
+
+
+def token_corpus() -> Path:
+    return prepared("tokens", partial(write_tokens, shards=20, rows=8000))

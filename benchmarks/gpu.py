@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.harness import all_rows, compare, drain, prepared, race, require
-from examples.synthetic import write_tiles
+from benchmarks.corpora import tile_corpus
+from benchmarks.harness import all_rows, compare, drain, race, require
 from loaders import Loader, ManifestDataset
 from loaders.images import decode_with_pillow
 
@@ -68,7 +68,7 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
-    corpus = prepared("tiles-40", partial(write_tiles, shards=40, rows=1000))
+    corpus = tile_corpus()
     dataset = ManifestDataset(all_rows("gpu", corpus / "shards"), columns=["jpg"], images="tensor")
     loader = partial(Loader, dataset, BATCH, shuffle=True, drop_last=True, device="cuda")
     ready, decoded = next(iter(loader())), next(iter(loader(decode="gpu")))

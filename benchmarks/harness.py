@@ -57,17 +57,22 @@ class Rates:
 
 
 def race(
-    sides: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, warm: bool = True
+    sides: Mapping[str, Callable[[], float]],
+    rounds: int = ROUNDS,
+    warm: bool = True,
+    reset: Callable[[], object] = lambda: None,
 ) -> dict[str, Rates]:
     """Time the sides in turns. Each returns how many units it did.
 
     With `warm`, each runs untimed just before it is timed, so that all find their pages in memory.
+    `reset` runs untimed too, so that no side pays for what the last one left.
     """
     rates = {name: Rates([]) for name in sides}
     for _ in range(rounds):
         for name, run in sides.items():
             if warm:
                 run()
+            reset()
             start = time.perf_counter()
             units = run()
             rates[name].rounds.append(units / (time.perf_counter() - start))

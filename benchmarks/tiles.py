@@ -143,15 +143,14 @@ def time_filtering(corpus: Path, tars: list[str]) -> None:
 
 
 def time_indexing(corpus: Path, tars: list[str]) -> None:
-    def build() -> int:
-        return (
-            Catalog(scratch("tiles-build") / "catalog.duckdb")
-            .build(corpus / "shards", workers=1)
-            .rows
-        )
+    def build(workers: int | None) -> int:
+        catalog = Catalog(scratch("tiles-build") / "catalog.duckdb")
+        return catalog.build(corpus / "shards", workers=workers).rows
 
-    rates = race({"shardcat": build, "tarfile": partial(read_with_tarfile, tars)}, rounds=3)
+    sides = {"shardcat": partial(build, None), "one thread": partial(build, 1)}
+    rates = race(sides | {"tarfile": partial(read_with_tarfile, tars)})
     compare("build of tars", rates, "tarfile", 6)
+    compare("build of tars, one thread", rates, "tarfile", None, ours="one thread")
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from benchmarks import litdata_peer
+from benchmarks.corpora import token_corpus
 from benchmarks.harness import all_rows, compare, drain, prepared, race, require
-from examples.synthetic import write_tokens
 from loaders import Loader, ManifestDataset
 
 
@@ -18,6 +18,10 @@ def join_streams(corpus: Path, folder: Path) -> None:
     folder.mkdir()
     streams = [np.load(path) for path in sorted(corpus.glob("*.npy"))]
     np.save(folder / "all.npy", np.concatenate(streams).reshape(-1, 2048))
+
+
+def joined_streams() -> Path:
+    return prepared("tokens-joined", partial(join_streams, token_corpus())) / "all.npy"
 
 
 class BareMap:
@@ -32,8 +36,8 @@ class BareMap:
 
 
 def main() -> None:
-    corpus = prepared("tokens", partial(write_tokens, shards=20, rows=8000))
-    floor = BareMap(prepared("tokens-joined", partial(join_streams, corpus)) / "all.npy")
+    corpus = token_corpus()
+    floor = BareMap(joined_streams())
     converted = prepared("tokens-litdata", partial(litdata_peer.convert, "tokens", corpus))
     ours = ManifestDataset(all_rows("tokens", corpus, window=2048))
 

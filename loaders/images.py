@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -71,20 +72,18 @@ class Decoder:
 
     def _decode_batch(self, values: list[jpeg.Bytes]) -> Column:
         most = limits.PIXELS.value
-        first = self._pixels(values[0], most, None)
-        batch = self.allocate((len(values), *first.shape))
-        batch[0] = first
-        images = [batch[0]]
-        # One encoder writes the same header again and again, and it need be read only once.
-        header = plain_jpeg_shape(values[0], most) == first.shape and jpeg.inspect(values[0])
-        usual = bytes(values[0][: header.size]) if header else b""
-        for place in range(1, len(values)):
-            data, into = values[place], batch[place]
-            known = first.shape if usual and bytes(data[: len(usual)]) == usual else None
-            images.append(self._pixels(data, most, into, known))
-        if all(image.shape == first.shape for image in images):
-            return batch.transpose(0, 3, 1, 2)
-        return [image.copy().transpose(2, 0, 1) for image in images]
+        shapes = _plain_shapes(values, most)
+        shape = (*self.size, 3) if self.size else shapes[0] if len(set(shapes)) == 1 else None
+        # Room is taken only for a known shape: one large image must not set it for all.
+        batch = None if shape is None else self.allocate((len(values), *shape))
+        rooms = [None] * len(values) if batch is None else batch
+        images = list(map(self._pixels, values, repeat(most), rooms, shapes))
+        found = {image.shape for image in images}
+        if len(found) > 1:
+            return [image.transpose(2, 0, 1) for image in images]
+        if batch is None or found != {shape}:
+            batch = np.stack(images, out=self.allocate((len(images), *images[0].shape)))
+        return batch.transpose(0, 3, 1, 2)
 
     def _pixels(
         self, data: jpeg.Bytes, most: int, into: Array | None, known: tuple[int, ...] | None = None
@@ -117,6 +116,17 @@ def _content(value: Any, folder_of: Callable[[int], str], place: int) -> Any:
             return file.read()
     except FileNotFoundError:
         raise RowError(f"its image {path} is missing") from None
+
+
+def _plain_shapes(values: list[jpeg.Bytes], most: int) -> list[tuple[int, int, int] | None]:
+    """One encoder writes the same header again and again, and it need be read only once."""
+    first = plain_jpeg_shape(values[0], most)
+    header = first and jpeg.inspect(values[0])
+    usual = bytes(values[0][: header.size]) if header else b""
+    return [
+        first if usual and bytes(data[: len(usual)]) == usual else plain_jpeg_shape(data, most)
+        for data in values
+    ]
 
 
 def plain_jpeg_shape(data: jpeg.Bytes, most: int) -> tuple[int, int, int] | None:

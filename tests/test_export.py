@@ -240,6 +240,19 @@ def test_mirrored_image_folder_keeps_its_metadata(cat):
     assert [(row["n"], row["image"]) for row in rows] == [(n, png(n)) for n in (1, 1, 3)]
 
 
+@pytest.mark.parametrize("has_header", [False, True])
+def test_mirrored_token_file_keeps_its_form(cat, has_header):
+    def content(tokens):
+        header = np.array([20240520, 1, len(tokens), *[0] * 253], "<i4")
+        return header.tobytes() * has_header + np.array(tokens, np.uint16).tobytes()
+
+    # The first two tokens spell gzip's magic bytes.
+    write_bytes("data/s.bin", content([0x8B1F, 8, 10, 11, 20, 21, 30, 31]))
+    cat.build("data", window=2, dtype="uint16")
+    cat.export(cat.manifest(SOME, "some.manifest"), "out", as_="mirror")
+    assert Path("out/data/s.bin").read_bytes() == content([10, 11, 10, 11, 30, 31])
+
+
 def test_mirrored_tsv_gets_a_line_index_of_its_own(cat):
     write_bytes("data/s.tsv", "0\ta\n1\té\n2\tc\n3\td\n".encode())
     write_bytes("data/s.lineidx", b"0\n4\n9\n13\n")

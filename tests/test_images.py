@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from support import dataset_of, image_bytes, pixels, read_all, write_parquet, write_tar
 
 from loaders import Loader, ShardcatError, jpeg
+from loaders.images import Decoder
 
 
 def build_images(cat, *images):
@@ -138,3 +139,12 @@ def test_jpeg_header_agrees_with_pillow(mode, progressive):
         expected = 30, 50, bool(options), data.index(b"\xff\xda") + 2
         assert jpeg.inspect(data) == (None if mode == "CMYK" else expected)
         assert all(jpeg.inspect(data[:size]) is None for size in range(0, 100, 7))
+
+
+def test_room_for_a_batch_is_taken_only_when_its_images_agree_in_size():
+    asked = []
+    decoder = Decoder("tensor", None, lambda shape: asked.append(shape) or np.empty(shape, "u1"))
+    large, small = (image_bytes(pixels(0, side, side), "JPEG") for side in (64, 8))
+    assert [image.shape[1] for image in decoder.decode([large, small, small], str)] == [64, 8, 8]
+    assert decoder.decode([small, image_bytes(pixels(0, 8, 8))], str).shape == (2, 3, 8, 8)
+    assert asked == [(2, 8, 8, 3)]

@@ -66,7 +66,7 @@ def moved(
 
 def pinned_bytes(shape: tuple[int, ...]) -> Array:
     """Memory that a GPU copies from directly. torch hands the same blocks out again."""
-    return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
+    return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 def _one_ahead(
@@ -79,7 +79,7 @@ def _one_ahead(
     def upload(step: Step, made: Made) -> Delivery:
         # The sources are kept until the copies have run, or a decoder could be given their memory.
         sources = made.batch
-        made.batch = map_tensors(sources, lambda t: _pinned(t).to(device, non_blocking=True))
+        made.batch = map_tensors(sources, lambda tensor: tensor.to(device, non_blocking=True))
         if jpegs and made.error is None:
             try:
                 made.batch = jpegs(made.batch, device)
@@ -100,6 +100,8 @@ def _one_ahead(
     started: deque[Future[Delivery]] = deque()
     with ThreadPoolExecutor(1, "shardcat", torch.cuda.set_stream, (stream,)) as pool:
         for step, made in deliveries:
+            # Here, not on the thread: a collate_fn may write the next batch over this one.
+            made.batch = map_tensors(made.batch, _pinned)
             started.append(pool.submit(upload, step, made))
             if len(started) > 1:
                 yield claimed(started.popleft())

@@ -40,7 +40,7 @@ class Made:
 class Results:
     made: Iterable[Made]
     seconds: float
-    shared_bytes: int
+    nbytes: int
     cache_hits: int
     cache_misses: int
 

@@ -30,6 +30,7 @@ class Processes(Workers):
     """torch's DataLoader starts, watches and stops the processes. They outlast a pass."""
 
     task_seconds = 0.05
+    task_bytes = 2 << 20  # Shared memory is often scarce: Docker gives 64 MB.
 
     def __init__(self, maker: Maker, count: int, allocate: Allocate) -> None:
         """`allocate` gives the memory that large tensors are copied to."""
@@ -52,7 +53,11 @@ class Processes(Workers):
         self._feed.tasks = tasks
         try:
             for pickled, sizes, shared in self._started():
-                yield pickle.loads(pickled, buffers=self._copies(shared, sizes) if sizes else ())
+                results = pickle.loads(
+                    pickled, buffers=self._copies(shared, sizes) if sizes else ()
+                )
+                results.nbytes = max(results.nbytes, len(pickled) + sum(sizes))
+                yield results
         except (Exception, KeyboardInterrupt):
             # A worker has died, or a message is half read. The next pass starts new ones.
             self.close()
@@ -129,7 +134,7 @@ class _Service(Dataset[Any]):
         block = self._blocks.popleft() if len(self._blocks) == _BLOCKS_EACH else None
         if block is None or len(block) < size:
             storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-            block = torch.empty(0, dtype=torch.uint8).set_(storage)
+            block = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         self._blocks.append(block)
         return block
 

@@ -14,13 +14,14 @@ from loaders.feeding.maker import Maker, Results
 from loaders.order.plan import Step
 
 _MOST_STEPS = 128
-_SHARED_BYTES = 16 << 20
 _SLOW_STEP_SECONDS = 0.001
 
 
 class Workers(Protocol):
     task_seconds: float
     """How long a task should take for its hand-over not to matter."""
+    task_bytes = 16 << 20
+    """About the most that a task of several steps may hold."""
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]: ...
 
@@ -44,7 +45,7 @@ def results_of(workers: Workers, steps: Iterator[Step]) -> Generator[tuple[list[
         for results in running:
             task = sent.popleft()
             ideal = workers.task_seconds * len(task) / max(results.seconds, 1e-6)
-            ideal = min(ideal, _SHARED_BYTES * len(task) / max(results.shared_bytes, 1))
+            ideal = min(ideal, workers.task_bytes * len(task) / max(results.nbytes, 1))
             size = max(1, min(int(ideal), 2 * size, _MOST_STEPS))
             yield task, results
     finally:
