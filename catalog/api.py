@@ -186,7 +186,7 @@ class Catalog:
     def query(self, sql: Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
         """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""
         with self._session(with_) as (connection, datasets), querying.explained(datasets):
-            return querying.to_table(querying.run(connection, querying.as_text(sql)))
+            return querying.to_table(querying.run(connection, querying.as_text(sql), datasets))
 
     def manifest(
         self,

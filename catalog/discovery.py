@@ -44,7 +44,9 @@ def find_shards(target: Target, format_name: str | None, sidecars: Collection[st
         _refuse_twins(chosen)
     if left_out := sorted({*known, *unknown} - set(chosen)):
         log.warning(
-            "Left out %s of other formats: %s. To index them, name them or pass --format.",
+            "Took the %s files, and left out %s of other formats: %s. To index those, build "
+            "their own folders as datasets, or pass --format.",
+            listed(dict.fromkeys(map(formats.by_name, chosen))),
             plural(len(left_out), "file"),
             listed((urls.relative(path, target.base) for path in left_out), 3),
         )

@@ -59,6 +59,7 @@ def query_to_manifest(
     order = ordering.identity_order(connection, inventory.shards)
     with querying.explained(datasets):
         query = querying.last_statement(connection, sql)
+        querying.refuse_namesakes(connection, query, datasets)
         columns = _columns(connection, query, datasets)
         query, ordered = (
             (query, True) if total_order else ordering.with_tie_break(connection, query, order)

@@ -1,5 +1,6 @@
 """Run a user's SQL on a read-only connection, and explain it when it fails."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import duckdb
 import pyarrow as pa
 
-from catalog.records import Dataset
+from catalog.records import Column, Dataset
 from catalog.sqltext import quoted
-from catalog.store import Connection
+from catalog.store import Connection, scalar
 from loaders.errors import ShardcatError, UsageError
 from loaders.widening import HUGE
 
@@ -50,13 +51,36 @@ def _remedy(message: str, datasets: dict[str, Dataset]) -> str:
     for dataset in datasets.values():
         for column in dataset.columns:
             if column.payload and column.name.lower() == name:
-                return (
-                    f"{column.name!r} is payload: it stays in the shards, and comes in the rows of "
-                    f"a manifest. Use {column.sql_name}, or build with --index {column.name}."
-                )
+                return _is_payload(column)
             if column.sql_name.lower() == name:
                 return f"The view by_dataset.{quoted(dataset.name)} has a column of that name."
     return "Correct the query. `catalog show` lists the datasets and their columns."
+
+
+def _is_payload(column: Column) -> str:
+    return (
+        f"{column.name!r} is payload: it stays in the shards, and comes in the rows of "
+        f"a manifest. Use {column.sql_name}, or build with --index {column.name}."
+    )
+
+
+def namesake(dataset: Dataset) -> Column | None:
+    """Payload that has its dataset's name. SQL takes that name for the view's whole row."""
+    name = dataset.name.lower()
+    return next((c for c in dataset.columns if c.payload and c.name.lower() == name), None)
+
+
+def refuse_namesakes(connection: Connection, query: str, datasets: dict[str, Dataset]) -> None:
+    for column in filter(None, map(namesake, datasets.values())):
+        nodes: list[dict[str, Any]] = []
+        tree = scalar(connection, "SELECT json_serialize_sql(?::VARCHAR)", query.lower())
+        json.loads(tree, object_hook=nodes.append)
+        name = column.name.lower()
+        is_read = any(node.get("table_name") == name and not node["alias"] for node in nodes)
+        if is_read and any(node.get("column_names") == [name] for node in nodes):
+            raise ShardcatError(
+                f"{_is_payload(column)} If you mean another table's {name}, give the view an alias."
+            )
 
 
 def last_statement(connection: Connection, sql: str) -> str:
@@ -76,9 +100,11 @@ def last_statement(connection: Connection, sql: str) -> str:
     return text.decode() + "\n"
 
 
-def run(connection: Connection, sql: str) -> Any:
+def run(connection: Connection, sql: str, datasets: dict[str, Dataset]) -> Any:
     """The result of the last statement as a DuckDB relation, or None if it has none."""
-    return connection.sql(last_statement(connection, sql))
+    query = last_statement(connection, sql)
+    refuse_namesakes(connection, query, datasets)
+    return connection.sql(query)
 
 
 def to_table(relation: Any) -> pa.Table:

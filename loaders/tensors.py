@@ -91,7 +91,9 @@ def collate(items: Sequence[Any], stored: Column | Columns | None = None) -> Any
     `stored` is what the transform was given. Numbers that it left alone keep their dtype.
     """
     kinds = set(map(type, items))
-    if all(issubclass(kind, dict) for kind in kinds):
+    # A column of objects is a list without a transform, and so it stays with one.
+    was_objects = isinstance(stored, list) and dict in map(type, stored)
+    if all(issubclass(kind, dict) for kind in kinds) and not was_objects:
         names = dict.fromkeys(name for item in items for name in item)
         known = stored if isinstance(stored, dict) else {}
         return {

@@ -76,4 +76,4 @@ def test_notes_beside_shards_are_ignored_and_other_data_is_reported(cat, caplog)
 
     assert column(cat, "SELECT n FROM samples ORDER BY shard_index") == [1, 2, 10]
     [warning] = caplog.messages
-    assert "Left out 1 file of other formats: part-3.jsonl.lz4" in warning
+    assert "jsonl files, and left out 1 file of other formats: part-3.jsonl.lz4" in warning

@@ -103,3 +103,16 @@ def test_stats_count_rows_waiting_and_the_cache(cat, options):
 def test_options_are_checked_at_construction(make, message):
     with pytest.raises(ShardcatError, match=message):
         make(shared())
+
+
+def test_column_of_objects_is_a_list_with_or_without_a_transform(cat):
+    write_arrow("data/s.arrow", {"about": [{"n": 0}, {"n": 1}]})
+    cat.build("data")
+    for transform in (None, dict):
+        [batch] = Loader(dataset_of(cat, transform=transform), 2)
+        assert batch["about"] == [{"n": 0}, {"n": 1}]
+
+
+def test_transform_that_returns_nothing_is_refused(cat, numbers):
+    with pytest.raises(ShardcatError, match="returned None"):
+        next(iter(Loader(dataset_of(cat, transform=lambda row: row.clear()), 2)))

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import pyarrow as pa
-from support import read_all, run, write_jsonl
+from support import read_all, run, write_jsonl, write_parquet
 
 import loaders
 
@@ -91,3 +91,19 @@ def test_output_writes_a_manifest(numbers):
     printed = run("query", "SELECT sample_id FROM samples WHERE n % 5 = 0", "-o", "m.manifest").ok()
     assert "m.manifest: 3 rows" in printed
     assert [row["n"] for row in read_all(loaders.ManifestDataset("m.manifest"))] == [0, 5, 10]
+
+
+def test_payload_with_the_name_of_its_dataset_is_not_taken_for_the_row(cat):
+    write_parquet("text/s.parquet", {"text": ["word " * 100] * 3, "n": [0, 1, 2]})
+    cat.build("text")
+    condition = "contains(Text::VARCHAR, 'word')"
+    sql = f"SELECT sample_id FROM by_dataset.text WHERE {condition}"
+    for arguments in (
+        ("query", sql),
+        ("query", sql, "-o", "m"),
+        ("select", "--from", sql, "--rows", 1, "-o", "m"),
+        ("select", "--from", "text", "--where", condition, "--rows", 1, "-o", "m"),
+    ):
+        assert "'text' is payload" in run(*arguments).failed()
+    assert cat.query("SELECT max(text.n) AS text FROM by_dataset.text")["text"].to_pylist() == [2]
+    assert cat.select("m", from_="text", by="n", rows=2).rows == 2

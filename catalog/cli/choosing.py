@@ -81,7 +81,9 @@ def _print_selection(report: SelectReport, output: str, aside: bool) -> None:
         f"Wanted {report.wanted:,} {unit}, delivered {report.delivered:,}.",
         aside,
     )
-    if short:
+    if short and not report.per:
+        log.warning("There are only %s %s to select from.", f"{short[0].available:,}", unit)
+    elif short:
         details = (f"{d.name} (has {d.available:,} of {d.wanted:,})" for d in short)
         log.warning(
             "%s fell short of %s: %s.", plural(len(short), "domain"), unit, _joined(list(details))
@@ -140,8 +142,11 @@ def mix(catalog: Catalog, manifests: tuple[str, ...], output: str | None, **sett
       catalog mix captions.manifest=3 vqa.manifest=1 -o train.manifest
     """
     pairs = [value.rpartition("=")[::2] for value in manifests]
-    if output is None or not all(path and weight for path, weight in pairs):
-        raise UsageError("Give each manifest as MANIFEST=WEIGHT, and the result as -o OUT.")
+    for value, (path, weight) in zip(manifests, pairs, strict=True):
+        if not (path and weight):
+            raise UsageError(f"{value!r} has no weight. Give each manifest as MANIFEST=WEIGHT.")
+    if output is None:
+        raise UsageError("Give -o OUT for the mixed manifest.")
     report = catalog.mix(pairs, output, **settings)
     print_table(
         ["component", "weight", f"{report.unit} wanted", "delivered", "available", "passes"],

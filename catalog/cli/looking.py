@@ -8,6 +8,7 @@ from catalog import querying
 from catalog.api import Catalog
 from catalog.cli import options, results
 from catalog.cli.printing import say
+from catalog.progress import log
 from loaders.errors import UsageError
 from loaders.units import plural
 
@@ -43,10 +44,12 @@ def query(
         raise UsageError("--ref marks a column of a manifest. Give -o OUT.")
     if output is None:
         with catalog._session(with_) as (connection, datasets), querying.explained(datasets):
-            results.print_result(querying.run(connection, text), format or "table", raw)
+            results.print_result(querying.run(connection, text, datasets), format or "table", raw)
         return
     if format:
         raise UsageError("-o writes a manifest. To save CSV or JSON, redirect the output with >.")
+    if output.lower().endswith((".csv", ".json", ".jsonl", ".parquet")):
+        log.warning("-o writes a manifest, whatever its name. For a table, use --format and >.")
     report = catalog.manifest(text, output, with_=with_, ref=ref)
     say(f"{output}: {plural(report.rows, 'row')}")
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -50,6 +51,8 @@ class Selection:
             raise UsageError(
                 "--lowest, --from-median, --min-quantile and --sample need a score. Give --by."
             )
+        if self.by and re.search(r"\s(asc|desc)\s*$", self.by, re.IGNORECASE):
+            raise UsageError("--by takes the highest first. Leave out ASC or DESC; see --lowest.")
         if self.min_quantile is not None and not 0 <= self.min_quantile <= 1:
             raise UsageError(f"--min-quantile is {self.min_quantile}. Give a number from 0 to 1.")
         if not 0 < self.temperature < math.inf:

@@ -114,8 +114,11 @@ def _source(
 ) -> tuple[list[str], str, list[str]]:
     """The statements that were run to make the source, its name, and the reference columns."""
     refs = list(wish.ref)
-    if wish.source is None or wish.source in datasets:
-        return [], "samples" if wish.source is None else f"by_dataset.{quoted(wish.source)}", refs
+    if wish.source is None:
+        return [], "samples", refs
+    if wish.source in datasets:
+        alias = " AS _rows" if querying.namesake(datasets[wish.source]) else ""
+        return [], f"by_dataset.{quoted(wish.source)}{alias}", refs
     query = "FROM _from"
     if _is_manifest(wish, datasets):
         joined.attach(connection, "_from", paths.absolute(wish.source))
@@ -124,6 +127,7 @@ def _source(
             refs += [name for name in Manifest(wish.source).header.refs if name.lower() in carried]
     elif re.search(r"\b(select|from)\s", wish.source, re.IGNORECASE):
         query = querying.last_statement(connection, wish.source)
+        querying.refuse_namesakes(connection, query, datasets)
     elif Path(wish.source).suffix or os.sep in wish.source:
         raise ShardcatError(f"There is no manifest {wish.source} to select from. Check the path.")
     else:

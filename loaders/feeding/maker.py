@@ -14,6 +14,7 @@ import torch
 from loaders import tensors
 from loaders.columns import Columns, as_list
 from loaders.dataset import ManifestDataset
+from loaders.errors import UsageError
 from loaders.feeding.recovery import StepReader
 from loaders.feeding.seeding import seeded
 from loaders.feeding.sequences import as_sequences, pack
@@ -139,6 +140,8 @@ class Maker:
             return tensors.to_batch(columns, rows.tensor_names)
         with self._seeded(step):
             items = reader.items(columns, self._transform)
+            if not self._collate_fn and any(item is None for item in items):
+                raise UsageError("The transform returned None. Return the row, or what to batch.")
             batch = self._collate_fn(items) if self._collate_fn else tensors.collate(items, columns)
         if self._may_pad and isinstance(batch, dict) and not self._collate_fn:
             batch.setdefault("is_padding", torch.full((len(items),), step.is_padding))

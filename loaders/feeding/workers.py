@@ -20,7 +20,7 @@ _SLOW_STEP_SECONDS = 0.001
 class Workers(Protocol):
     task_seconds: float
     """How long a task should take for its hand-over not to matter."""
-    task_bytes = 16 << 20
+    task_bytes: int = 16 << 20
     """About the most that a task of several steps may hold."""
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]: ...

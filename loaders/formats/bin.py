@@ -29,8 +29,10 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 
 def split(file: File) -> tuple[Array, Array]:
     """The words of the file's header, if it has one, and all the values after it."""
-    if not file.options.dtype or not file.options.window:
+    if not file.options.dtype:
         raise file.bad("is raw bytes", "Say what they are, as in --dtype uint16 --window 2048.")
+    if not file.options.window:
+        raise file.bad("is one stream of tokens", "Cut it into rows, as in --window 2048.")
     # By name alone: tokens can happen to start with a compressor's magic bytes.
     file.layout.cached |= (packed := file.path.lower().endswith(PACKED))
     content = (map_content if packed else map_file)(file.path)

@@ -53,6 +53,11 @@ class Manifest:
     ) -> None:
         self.path = paths.absolute(path)
         self._moved = moved_roots
+        if os.path.isdir(self.path):
+            raise ShardcatError(
+                f"{self.path} is a folder, not a manifest. Index it with `catalog build`, and "
+                "write a manifest with `catalog query -o`. `catalog show` lists the datasets."
+            )
         try:
             reader = pa.ipc.open_file(storage.map_file(self.path))
             self._check_version(reader.schema)

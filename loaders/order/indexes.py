@@ -169,9 +169,9 @@ def lengths_of(manifest: Manifest, positions: Ints, column: str, rule: str) -> I
 def _require(manifest: Manifest, column: str, rule: str, also: tuple[str, ...] = ()) -> None:
     if column not in (*manifest.carried, *also):
         raise ShardcatError(
-            f"{rule} plans from the manifest's column {column!r}, and {manifest.path} has only "
+            f"{rule} plans from the manifest's column {column!r}, and {manifest.path} carries only "
             f"{', '.join(['sample_id', *manifest.carried, *also])}. "
-            f"Add it to the query's SELECT list, or pass --carry {column}."
+            f"Add it to the query's SELECT list, or pass --carry {column} to `catalog select`."
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loaders.errors import ShardcatError
+from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest
 from loaders.order import plan, rules
 from loaders.order.plan import Options
@@ -29,6 +29,13 @@ def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> d
 
 def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, int, int]:
     """The options, epoch and step of a state that was saved over this manifest."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        found = (
+            f"has the keys {listed(state)}" if isinstance(state, Mapping) else f"is {state!r:.60}"
+        )
+        raise ShardcatError(
+            f"This is not a loader state: it {found}. Pass what state_dict() returned."
+        )
     try:
         for name, known in (("version", VERSION), ("order_version", plan.VERSION)):
             if state[name] != known:
