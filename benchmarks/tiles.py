@@ -88,23 +88,24 @@ def time_reading(corpus: Path, tars: list[str]) -> None:
         {
             "shardcat": drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH),
             "two workers": drain(Loader(ours, BATCH, shuffle=True, num_workers=2), BATCHES, BATCH),
-            "decoding alone": partial(floor, 2),
             "webdataset": drain(DataLoader(web, BATCH), BATCHES // 2, BATCH),
             "LitData": drain(
                 litdata.StreamingDataLoader(streaming, batch_size=BATCH), BATCHES // 2, BATCH
             ),
         }
     )
-    for peer, target in (("decoding alone", 0.85), ("webdataset", 4), ("LitData", 1.5)):
+    for peer, target in (("webdataset", 4), ("LitData", 1.5)):
         compare("tiles, two cores", rates, peer, target)
     compare("tiles, two workers", rates, "shardcat", 0.8, ours="two workers")
 
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
-    alone = drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH)
-    rates = race({"shardcat": alone, "decoding alone": partial(floor, 1)})
+    cores = sorted(os.sched_getaffinity(0))
+    for count, name in ((2, "two cores"), (1, "one core")):
+        os.sched_setaffinity(0, cores[:count])
+        loader = drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH)
+        # The gap to the floor is smaller than a round's noise, so this takes many rounds.
+        rates = race({"shardcat": loader, "decoding alone": partial(floor, count)}, rounds=21)
+        compare(f"tiles, {name}", rates, "decoding alone", 0.85)
     os.sched_setaffinity(0, cores)
-    compare("tiles, one core", rates, "decoding alone", 0.85)
 
 
 def time_transforms(corpus: Path, tars: list[str]) -> None:
