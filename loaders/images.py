@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -68,16 +67,16 @@ class Decoder:
             return value
         if self.mode == "pil":
             return decode_with_pillow(value, self.size)
-        return self._pixels(value, limits.PIXELS.value, None).transpose(2, 0, 1)
+        shape = plain_jpeg_shape(value, limits.PIXELS.value)
+        return self._pixels(value, shape, None).transpose(2, 0, 1)
 
     def _decode_batch(self, values: list[jpeg.Bytes]) -> Column:
-        most = limits.PIXELS.value
-        shapes = _plain_shapes(values, most)
+        shapes = _plain_shapes(values, limits.PIXELS.value)
         shape = (*self.size, 3) if self.size else shapes[0] if len(set(shapes)) == 1 else None
         # Room is taken only for a known shape: one large image must not set it for all.
         batch = None if shape is None else self.allocate((len(values), *shape))
         rooms = [None] * len(values) if batch is None else batch
-        images = list(map(self._pixels, values, repeat(most), rooms, shapes))
+        images = list(map(self._pixels, values, shapes, rooms))
         found = {image.shape for image in images}
         if len(found) > 1:
             return [image.transpose(2, 0, 1) for image in images]
@@ -85,11 +84,8 @@ class Decoder:
             batch = np.stack(images, out=self.allocate((len(images), *images[0].shape)))
         return batch.transpose(0, 3, 1, 2)
 
-    def _pixels(
-        self, data: jpeg.Bytes, most: int, into: Array | None, known: tuple[int, ...] | None = None
-    ) -> Array:
-        """HWC pixels, written to `into` if they have its shape. `known` is a plain JPEG's."""
-        shape = known or plain_jpeg_shape(data, most)
+    def _pixels(self, data: jpeg.Bytes, shape: tuple[int, ...] | None, into: Array | None) -> Array:
+        """HWC pixels, written to `into` if they fit it. `shape` is a plain JPEG's, else None."""
         if shape is not None and self.size in (None, shape[:2]):
             fits = into is not None and into.shape == shape
             try:
