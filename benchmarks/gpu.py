@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from benchmarks.corpora import tile_corpus
 from benchmarks.harness import all_rows, compare, drain, race, require
 from loaders import Loader, ManifestDataset
-from loaders.images import decode_with_pillow
+from loaders.media.images import decode_with_pillow
 
 BATCH, STEPS, CORES = 256, 60, 4
 

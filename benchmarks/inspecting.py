@@ -10,7 +10,7 @@ from benchmarks.corpora import web_corpus
 from benchmarks.harness import scratch
 from benchmarks.selecting import build_web, select_command
 from loaders.manifest.file import Manifest
-from loaders.order.plan import Options
+from loaders.order.rules import Options
 from loaders.order.state import save_state
 
 

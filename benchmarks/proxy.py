@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from loaders.remote.stores import call
+from loaders.storage.stores import call
 
 KEY_ID, SECRET = "test-key-id", "test-secret-key"
 

@@ -27,10 +27,10 @@ from catalog.shell import run_shell
 from catalog.store import Connection
 from catalog.targets import Target
 from catalog.verifying import VerifyReport, manifest_tasks, verify
-from loaders import paths as urls
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
+from loaders.storage import paths as urls
 from loaders.units import parse_count
 
 if TYPE_CHECKING:

@@ -15,9 +15,8 @@ from catalog.saving import saving
 from catalog.scanning import Rules, ShardScan, ShardTask, scan_shard
 from catalog.store import Connection
 from loaders import storage
-from loaders.entry import UnreadableError, reading
-from loaders.errors import ShardcatError, listed, unknown
-from loaders.remote import files as objects
+from loaders.errors import ShardcatError, UnreadableError, listed, unknown
+from loaders.storage import objects, reading
 from loaders.units import plural
 
 Totals = tuple[int, int, int | None]

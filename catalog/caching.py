@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from catalog.progress import progress_bar
-from loaders.cache import Cache
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
+from loaders.storage.cache import Cache
 from loaders.units import show_size
 
 _PIECES_AT_ONCE = 32
@@ -34,9 +34,9 @@ def cache_command(
 def _warm(manifest: Manifest, columns: Sequence[str] | None, cache: Cache) -> None:
     """Read one of the manifest's rows from each cached piece, and fetch dense remote shards."""
     # Imported here, so that other commands do not pay for Pillow and the read path.
-    from loaders.images import Decoder
-    from loaders.remote.spans import RemoteSpans
-    from loaders.rows import Rows
+    from loaders.media.images import Decoder
+    from loaders.read.manifest_reader import Rows
+    from loaders.read.remote import RemoteSpans
 
     rows = Rows(manifest, columns, Decoder("bytes"))
     spans = RemoteSpans(rows.context)

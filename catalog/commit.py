@@ -16,8 +16,8 @@ from catalog.schema import Schema
 from catalog.sqltext import quoted, script
 from catalog.store import Connection, registered, scalar
 from catalog.targets import natural_key
+from loaders.arrays.widen import conform
 from loaders.order.permutation import subkeys
-from loaders.widening import conform
 
 
 def create_dataset(connection: Connection, dataset: Dataset) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from catalog.progress import log
 from catalog.targets import Target
 from loaders import formats, storage
-from loaders import paths as urls
 from loaders.errors import ShardcatError, listed
-from loaders.formats.images import METADATA_NAMES
+from loaders.formats.compression import split_name
+from loaders.formats.image_folder import METADATA_NAMES
+from loaders.storage import paths as urls
 from loaders.units import plural
 
 # These more often describe a dataset than hold it, so they count only where nothing else does.
@@ -76,7 +77,7 @@ def _refuse_twins(paths: list[str]) -> None:
     """`00000.tar` beside `00000.parquet` is one shard and its description, not two shards."""
     seen: dict[tuple[str, str], str] = {}
     for path in paths:
-        twin = seen.setdefault((os.path.dirname(path), formats.split_name(path)[0]), path)
+        twin = seen.setdefault((os.path.dirname(path), split_name(path)[0]), path)
         if twin != path:
             raise ShardcatError(
                 f"{twin} and {path} look like the same shard in two forms. "

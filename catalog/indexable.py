@@ -3,8 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loaders.columns import is_bytes, is_list, is_number, is_text
-from loaders.widening import TEXT, conform, fit_for_struct
+from loaders.arrays.columns import is_bytes, is_list, is_number, is_text
+from loaders.arrays.widen import TEXT, conform, fit_for_struct
 
 _MEAN_BYTES = 256
 _MEAN_BINARY_BYTES = 64

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from catalog import indexable
-from loaders import formats, limits
-from loaders.columns import Ints, is_list
-from loaders.entry import reading
+from loaders import formats, settings
+from loaders.arrays.columns import Ints, is_list
+from loaders.arrays.names import row_name
+from loaders.arrays.widen import TEXT, conform, has_big_integers, widened
 from loaders.formats.base import Chunk, File
 from loaders.manifest.header import ROW_MASK
-from loaders.naming import row_name
-from loaders.sniffing import are_images, may_be_image
-from loaders.widening import TEXT, conform, has_big_integers, widen
+from loaders.media.sniff import are_images, may_be_image
+from loaders.storage import reading
 
 
 @dataclass
@@ -51,7 +51,7 @@ def index_file(file: File, format_name: str, choice: Callable[[str], bool | None
                 if name not in fields:
                     _check_name(file, name)
                     fields[name] = _Field(name, choice(name))
-                    limits.COLUMNS.check(len(fields), f"The count of columns in {file.path}")
+                    settings.COLUMNS.check(len(fields), f"The count of columns in {file.path}")
                 fields[name].add(rows, chunk, file)
             spans += [chunk.spans] if chunk.spans else []
             rows += chunk.rows
@@ -135,12 +135,6 @@ class _Field:
         return FieldIndex(
             values, self._payload, self._kind or "", self._type, self._big, self._bytes
         )
-
-
-def widened(left: pa.DataType, right: pa.DataType, big: bool) -> pa.DataType:
-    """Within a dataset, text holds what no other type can."""
-    kind = widen(left, right, big)
-    return TEXT if kind is None else kind
 
 
 def _first_values(array: pa.Array) -> list[Any]:

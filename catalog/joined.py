@@ -11,14 +11,15 @@ from catalog.indexing import index_file
 from catalog.progress import warn_all
 from catalog.sqltext import literal, quoted, script, sql_type
 from catalog.store import Connection, registered
-from loaders import formats, paths, storage
-from loaders.columns import Ints, is_list
-from loaders.entry import reading
+from loaders import formats, storage
+from loaders.arrays.columns import Ints, is_list
 from loaders.errors import ShardcatError, UsageError
 from loaders.formats.base import File, Options
-from loaders.formats.lines import open_utf8
+from loaders.formats.compression import split_name
+from loaders.formats.text.lines import open_utf8
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK, starts_manifest
+from loaders.storage import paths, reading
 
 Paths = Mapping[str, str | os.PathLike[str]]
 
@@ -38,7 +39,7 @@ def attach(connection: Connection, name: str, path: str) -> None:
         if is_manifest(path):
             with registered(connection, "@incoming", translated_table(connection, Manifest(path))):
                 connection.execute(f'CREATE TEMP TABLE {quoted(name)} AS FROM "@incoming"')
-        elif formats.split_name(path)[1] == ".txt":
+        elif split_name(path)[1] == ".txt":
             with open_utf8(File(path, Options())) as (stream, _):
                 words = stream.read().decode().split()
             _store(connection, name, pa.table({"value": pa.array(words, pa.large_string())}))

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from loaders import storage
-from loaders.atomic import locked
 from loaders.errors import ShardcatError
+from loaders.storage.atomic import locked
 from loaders.units import size_setting
 
 _WAIT_SECONDS = 5

@@ -11,10 +11,11 @@ from catalog import ordering, querying, records, references, views
 from catalog.records import Dataset
 from catalog.sqltext import literal, quoted, script
 from catalog.store import Connection
-from loaders import formats, paths
+from loaders import formats
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
 from loaders.manifest.writer import write_manifest
+from loaders.storage import paths
 
 _BATCH_ROWS = 1 << 19
 CHOSEN = quoted("@chosen")

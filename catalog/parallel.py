@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar
 
 from catalog.cluster import Cluster, map_on_cluster
 from loaders.errors import ShardcatError
-from loaders.sources import cores
+from loaders.settings import cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

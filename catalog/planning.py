@@ -12,8 +12,7 @@ from catalog.scanning import PartTask, Place, ShardTask
 from catalog.store import Connection
 from catalog.targets import Target, natural_key
 from loaders import formats
-from loaders.entry import UnreadableError
-from loaders.errors import ShardcatError, reason
+from loaders.errors import ShardcatError, UnreadableError, reason
 from loaders.storage import Stamp
 
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from catalog.records import Column, Dataset
 from catalog.sqltext import quoted
 from catalog.store import Connection, scalar
+from loaders.arrays.widen import HUGE
 from loaders.errors import ShardcatError, UsageError
-from loaders.widening import HUGE
 
 if TYPE_CHECKING:
     from sqlalchemy.sql.expression import ClauseElement

@@ -12,15 +12,16 @@ import pyarrow.compute as pc
 
 from catalog.sqltext import script
 from catalog.store import Connection, registered
-from loaders import paths as urls
-from loaders import roots, storage
+from loaders import storage
+from loaders.arrays.from_json import numeric_kind
 from loaders.errors import unknown
-from loaders.fileset import FileSet
 from loaders.formats.base import Options
-from loaders.jsonvalues import numeric_kind
 from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
-from loaders.roots import Root
-from loaders.streaming import Shard, shards_of
+from loaders.read.file_table import FileSet
+from loaders.read.sequential import Shard, shards_of
+from loaders.storage import paths as urls
+from loaders.storage import roots
+from loaders.storage.roots import Root
 
 
 @dataclass(frozen=True)

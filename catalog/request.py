@@ -11,11 +11,11 @@ from catalog.records import Dataset, Pattern, Settings
 from catalog.scanning import Place
 from catalog.targets import Target, is_inside
 from loaders import formats, storage
-from loaders import paths as urls
+from loaders.arrays.names import free_name
 from loaders.errors import ShardcatError, UsageError, listed
 from loaders.formats.base import Options
-from loaders.naming import free_name
-from loaders.roots import Root
+from loaders.storage import paths as urls
+from loaders.storage.roots import Root
 
 
 @dataclass(frozen=True)

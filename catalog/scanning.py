@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from catalog.indexing import FieldIndex, FileIndex, index_file
 from loaders import formats, storage
-from loaders.entry import reading
+from loaders.arrays.names import row_name
 from loaders.errors import ShardcatError
-from loaders.formats import images
+from loaders.formats import image_folder
 from loaders.formats.base import File, Layout, Options, RecordFormat
-from loaders.naming import row_name
-from loaders.remote.files import remembering
-from loaders.storage import Stamp
+from loaders.storage import Stamp, reading
+from loaders.storage.objects import remembering
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Place:
 
     def stat(self) -> Stamp:
         return (
-            images.stat(self.path, self.relative, self.images)
+            image_folder.stat(self.path, self.relative, self.images)
             if self.images
             else storage.stat(self.path)
         )
@@ -142,7 +141,7 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
         return
     file = File(path, Options() if part else rules.options)
     if todo.place.images:
-        stamp, file.layout.extra = images.survey(path, todo.place.relative, todo.place.images)
+        stamp, file.layout.extra = image_folder.survey(path, todo.place.relative, todo.place.images)
     else:
         stamp = storage.stamp(path)
     same = same or (before is not None and stamp.hash == before.hash)

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from catalog.indexing import FieldIndex, widened
+from catalog.indexing import FieldIndex
 from catalog.records import Column, Dataset
 from catalog.sqltext import sql_type
 from catalog.store import Connection
-from loaders import limits
-from loaders.columns import is_list
+from loaders import settings
+from loaders.arrays.columns import is_list
+from loaders.arrays.names import free_name, row_name
+from loaders.arrays.widen import TEXT, widened
 from loaders.errors import ShardcatError
-from loaders.naming import free_name, row_name
-from loaders.widening import TEXT
 
 BUILT_IN = (
     *("sample_id", "dataset", "shard_id", "shard", "shard_index", "row_idx", "dataset_row"),
@@ -41,7 +41,9 @@ class Schema:
 
     def _add(self, part: str, field: str, fields: int) -> Column:
         dataset = self._dataset
-        limits.COLUMNS.check(len(dataset.columns) + 1, f"The count of columns in {dataset.name!r}")
+        settings.COLUMNS.check(
+            len(dataset.columns) + 1, f"The count of columns in {dataset.name!r}"
+        )
         taken = {column.name for column in dataset.columns}
         if not part:
             name = row_name(field, taken | dataset.settings.sidecars.keys())

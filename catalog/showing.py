@@ -12,12 +12,12 @@ from catalog.inspecting.tallies import amounts, mixture_of, tally
 from catalog.sqltext import sql_type
 from catalog.store import Connection
 from catalog.verifying import manifest_tasks
-from loaders.cache import Cache
 from loaders.errors import ShardcatError
-from loaders.images import Decoder
 from loaders.manifest.file import Manifest
-from loaders.rows import Rows
-from loaders.streaming import Shard
+from loaders.media.images import Decoder
+from loaders.read.manifest_reader import Rows
+from loaders.read.sequential import Shard
+from loaders.storage.cache import Cache
 
 _CHECKS_AT_ONCE = 16  # On a network, each is a round trip.
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 from catalog.targets import Target
 from loaders import formats
-from loaders import paths as urls
 from loaders.errors import ShardcatError, listed
+from loaders.formats.compression import split_name
+from loaders.storage import paths as urls
 
 
 def sidecar_files(target: Target) -> list[str]:
@@ -19,11 +20,11 @@ def pair(
     name: str, target: Target, files: list[str], shards: Mapping[str, str]
 ) -> dict[str, str | ShardcatError]:
     """For each shard, given as {name: path}: its sidecar, or why it has none."""
-    stems = {shard: formats.split_name(path)[0] for shard, path in shards.items()}
+    stems = {shard: split_name(path)[0] for shard, path in shards.items()}
     uses, own = Counter(stems.values()), set(shards.values())
     by_stem: dict[str, list[str]] = defaultdict(list)
     for path in files:
-        stem = formats.split_name(path)[0]
+        stem = split_name(path)[0]
         while stem not in uses and "__" in stem:
             stem = stem.rpartition("__")[0]
         by_stem[stem] += [] if path in own else [path]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from loaders.columns import is_bytes, is_list
-from loaders.widening import HUGE
+from loaders.arrays.columns import is_bytes, is_list
+from loaders.arrays.widen import HUGE
 
 _PACKAGED = Path(__file__).with_name("sql")
 FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parent.with_name("sql")

@@ -13,9 +13,9 @@ import duckdb
 
 from catalog import locks, sqltext
 from catalog.sqltext import literal
-from loaders.atomic import locked
-from loaders.cache import Cache
 from loaders.errors import ShardcatError, reason
+from loaders.storage.atomic import locked
+from loaders.storage.scratch import scratch_folder
 from loaders.units import size_setting
 
 Connection: TypeAlias = duckdb.DuckDBPyConnection
@@ -196,7 +196,7 @@ def _configure(connection: Connection) -> None:
 
 def _spill_folder() -> Path:
     """A folder for this process. Those of killed processes are removed on the way."""
-    scratch, prefix = Cache().place("scratch"), f"duckdb-{socket.gethostname()}-"
+    scratch, prefix = scratch_folder(), f"duckdb-{socket.gethostname()}-"
     for folder in scratch.iterdir():
         if (pid := folder.name.removeprefix(prefix)).isdigit():
             try:

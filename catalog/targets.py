@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from loaders import paths as urls
 from loaders import storage
 from loaders.errors import ShardcatError, reason
-from loaders.remote import files as objects
+from loaders.storage import objects
+from loaders.storage import paths as urls
 
 # Files that other tools leave beside shards, with extensions that shards have too.
 _NOT_DATA = re.compile(

@@ -11,14 +11,14 @@ import pyarrow as pa
 from catalog.cluster import Cluster
 from catalog.parallel import choose_workers, map_shards
 from catalog.progress import progress_bar
-from loaders.cache import Cache
-from loaders.columns import Ints, is_list, is_text
+from loaders.arrays.columns import Ints, is_list, is_text
+from loaders.arrays.to_python import plain_value
 from loaders.errors import RowError, ShardcatError, reason
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
-from loaders.scalars import plain_value
-from loaders.sniffing import are_images, may_be_image
-from loaders.streaming import Shard, shards_in
+from loaders.media.sniff import are_images, may_be_image
+from loaders.read.sequential import Shard, shards_in
+from loaders.storage.cache import Cache
 
 _BATCH_ROWS = 256
 
@@ -111,7 +111,7 @@ def _check_text(shard: Shard, batch: pa.RecordBatch) -> list[str]:
 
 
 def _decode_images(shard: Shard, batch: pa.RecordBatch) -> list[str]:
-    from loaders.images import Decoder
+    from loaders.media.images import Decoder
 
     kinds = {column.name: column.kind for column in shard.dataset.columns}
     decoder, folder, problems = Decoder("tensor"), os.path.dirname(shard.path), []

@@ -9,9 +9,9 @@ from catalog.records import Column, Dataset
 from catalog.schema import BUILT_IN
 from catalog.sqltext import literal, quoted, script, sql_type
 from catalog.store import Connection
-from loaders.columns import is_list
+from loaders.arrays.columns import is_list
+from loaders.arrays.widen import TEXT, widen_all
 from loaders.errors import ShardcatError, listed, unknown
-from loaders.widening import TEXT, widen_all
 
 Role = Literal["source", "domain", "tokens"]
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from loaders.errors import ShardcatError
 
 if TYPE_CHECKING:
+    from loaders.collate import TrimPadding
     from loaders.dataset import ManifestDataset
     from loaders.loader import Loader
     from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards
-    from loaders.references import Pick
+    from loaders.read.references import Pick
     from loaders.sampler import BatchSampler
-    from loaders.trimming import TrimPadding
 
 __all__ = [
     "BatchSampler",
@@ -37,8 +37,8 @@ _HOMES = {
     "BatchSampler": "sampler",
     "Loader": "loader",
     "ManifestDataset": "dataset",
-    "Pick": "references",
-    "TrimPadding": "trimming",
+    "Pick": "read.references",
+    "TrimPadding": "collate",
 } | dict.fromkeys(("Blocks", "ByLength", "GroupBy", "Pack", "Shards"), "order.rules")
 
 

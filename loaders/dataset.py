@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from loaders import paths, tensors
+from loaders import collate
 from loaders.errors import ShardcatError, UsageError
-from loaders.images import Decoder, Mode
 from loaders.manifest.file import Manifest
-from loaders.references import Pick, picks_key
-from loaders.rows import Rows
+from loaders.media.images import Decoder, Mode
+from loaders.read.manifest_reader import Rows
+from loaders.read.references import Pick, picks_key
+from loaders.storage import paths
 
 
 class Indices(list[int]):
@@ -82,8 +83,8 @@ class ManifestDataset(Dataset[Any]):
         columns = rows.read(positions, indices.key if isinstance(indices, Indices) else self._key)
         if isinstance(indices, Indices) and indices.is_padding is not None:
             columns["is_padding"] = np.full(len(positions), indices.is_padding)
-        items = tensors.to_rows(columns, rows.tensor_names)
-        return tensors.transformed(items, self.transform)
+        items = collate.to_rows(columns, rows.tensor_names)
+        return collate.transformed(items, self.transform)
 
     def set_epoch(self, epoch: int) -> None:
         """Redraw random picks of references. A Loader or a BatchSampler has no need of this."""
@@ -111,7 +112,7 @@ class ManifestDataset(Dataset[Any]):
         return other
 
     def _rows_of(self, manifest: Manifest) -> Rows:
-        return Rows(manifest, self._columns, self._decoder, self._picks, tensors.to_rows)
+        return Rows(manifest, self._columns, self._decoder, self._picks, collate.to_rows)
 
     def _reopen(self) -> Manifest:
         manifest = Manifest(self._path, self._roots)

@@ -16,6 +16,10 @@ class RowError(ShardcatError):
     """One row cannot be decoded. Its neighbours may be fine."""
 
 
+class UnreadableError(ShardcatError):
+    """The system failed to read a file, perhaps only for a moment."""
+
+
 def unknown(kind: str, name: str, where: str, known: Iterable[str]) -> ShardcatError:
     """The error for a name that does not exist, with the nearest one and the full choice."""
     names = list(known)

@@ -10,19 +10,20 @@ from typing import Any, Literal
 
 import torch
 
-from loaders.cursor import Cursor
+from loaders.arrays.address import Allocate, reused_bytes
 from loaders.dataset import ManifestDataset
 from loaders.errors import ShardcatError, UsageError
-from loaders.feeding.badrows import BadRows
-from loaders.feeding.device import Delivery, checked_device, moved, pinned_bytes
-from loaders.feeding.gpujpeg import JpegStage, LeaveJpegs
-from loaders.feeding.maker import Maker
-from loaders.feeding.processes import Processes
-from loaders.feeding.workers import Ahead, InCaller, Threads, Workers, results_of
-from loaders.memory import Allocate, reused_bytes
+from loaders.feed.bad_rows import BadRows
+from loaders.feed.batches import Maker
+from loaders.feed.cursor import Cursor
+from loaders.feed.device import Delivery, checked_device, moved, pinned_bytes
+from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs
+from loaders.feed.processes import Processes
+from loaders.feed.threads import Ahead, InCaller, Threads, Workers, results_of
 from loaders.order.plan import Step
-from loaders.order.rules import Batching, Shuffle, whole_number
-from loaders.sources import cores
+from loaders.order.rules import Batching, Shuffle
+from loaders.settings import cores
+from loaders.units import whole_number
 
 _MOST_DECODERS = 8
 _REMOTE_STEPS = 6  # Batches whose bytes are fetched ahead of the training loop.

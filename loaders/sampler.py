@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from loaders.cursor import Cursor
 from loaders.dataset import Indices, ManifestDataset
 from loaders.errors import UsageError
+from loaders.feed.cursor import Cursor
 from loaders.order.rules import Batching, Pack, Shuffle
-from loaders.references import picks_key
+from loaders.read.references import picks_key
 
 
 class BatchSampler(Sampler[list[int]]):

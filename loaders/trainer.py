@@ -8,9 +8,9 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from loaders.collate import TrimPadding
 from loaders.errors import ShardcatError, UsageError
 from loaders.loader import Loader
-from loaders.trimming import TrimPadding
 
 __all__ = ["Trainer"]
 

@@ -3,6 +3,7 @@
 import os
 import re
 from decimal import Decimal
+from typing import Any
 
 from loaders.errors import UsageError
 
@@ -48,3 +49,9 @@ def show_size(size: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    return int(value)

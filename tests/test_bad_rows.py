@@ -10,7 +10,7 @@ from support import dataset_of, image_bytes, pixels, write_arrow
 
 from catalog import Catalog
 from loaders import GroupBy, Loader, ManifestDataset, Pack, ShardcatError, storage
-from loaders.feeding import recovery
+from loaders.feed import bad_rows
 
 BAD = {13, 14, 37}
 MIXED = "SELECT sample_id, tokens, n % 2 AS component, n % 3 AS kind FROM samples"
@@ -116,7 +116,7 @@ def test_io_errors_are_retried_then_raised_and_never_replaced(monkeypatch, failu
         return map_file(path)
 
     monkeypatch.setattr(storage, "map_file", flaky)
-    monkeypatch.setattr(recovery, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(bad_rows, "_RETRY_SECONDS", (0, 0, 0))
 
     if failures == 4:
         with pytest.raises(ShardcatError, match=r"Cannot read .*s0.arrow: Input/output error"):

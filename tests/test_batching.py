@@ -10,7 +10,7 @@ from loading import SHUFFLES, ids_of, shared, staged, values
 from support import dataset_of, plain, read_all, write_arrow
 
 from loaders import ByLength, GroupBy, Loader, ShardcatError, Shards, TrimPadding
-from loaders.feeding.workers import InCaller
+from loaders.feed.threads import InCaller
 
 THIRDS = "SELECT sample_id, if(n % 3 = 0, NULL, 'most') AS side FROM samples"
 

@@ -122,7 +122,7 @@ def test_failed_cache_write_leaves_no_entry(cat):
     with disk_full_at(500), pytest.raises(ShardcatError, match="SHARDCAT_CACHE"):
         ManifestDataset(manifest)[0]
     first = cat.manifest(f"{EVERYTHING} WHERE shard_index = 0", "first")
-    kill_after("loaders.cache._write", 1, "cache", "warm", first.path)
+    kill_after("loaders.storage.cache._write", 1, "cache", "warm", first.path)
     assert len(litter(cache)) == 1
 
     assert ManifestDataset(manifest)[10_000]["x"] == np.random.default_rng(0).random()

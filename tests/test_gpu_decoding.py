@@ -6,8 +6,8 @@ from PIL import Image
 from support import dataset_of, image_bytes, pixels, write_parquet, write_tar
 
 from loaders import Loader, ShardcatError
-from loaders.feeding.gpujpeg import Encoded, JpegStage, LeaveJpegs
-from loaders.images import Decoder
+from loaders.feed.gpu_jpeg import Encoded, JpegStage, LeaveJpegs
+from loaders.media.images import Decoder
 
 
 def pictures():

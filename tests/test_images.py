@@ -8,8 +8,9 @@ import torch
 from PIL import Image, ImageOps
 from support import dataset_of, image_bytes, pixels, read_all, write_parquet, write_tar
 
-from loaders import Loader, ShardcatError, jpeg
-from loaders.images import Decoder
+from loaders import Loader, ShardcatError
+from loaders.media import jpeg
+from loaders.media.images import Decoder
 
 
 def build_images(cat, *images):

@@ -13,11 +13,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import plain, write_tar
 
-from loaders import memory
-from loaders.columns import as_list
-from loaders.formats import jsonl, lines, tar, tartable, tarwalk
+from loaders.arrays import address
+from loaders.arrays.columns import as_list
+from loaders.arrays.gather import Gather
 from loaders.formats.base import File, Options
-from loaders.gather import Gather
+from loaders.formats.tar import fast_scan, format, walk
+from loaders.formats.text import jsonl, lines
 
 seeded = settings(
     max_examples=80,
@@ -67,11 +68,11 @@ def test_tar_walker_agrees_with_tarfile_and_notices_any_cut(members, dialect, cu
             for m in archive
             if not m.isdir()
         ]
-    found = tarwalk.list_archive(data)
-    assert [(m.name, m.start, m.link, tarwalk.content(data, m)) for m in found] == expected
+    found = walk.list_archive(data)
+    assert [(m.name, m.start, m.link, walk.content(data, m)) for m in found] == expected
     for size in (int(cut * end), int(cut * end) // 512 * 512):
         with pytest.raises(ValueError):
-            tarwalk.list_archive(data[:size])
+            walk.list_archive(data[:size])
 
 
 KEYS = st.lists(
@@ -105,7 +106,7 @@ def scanned(key_split):
             chunk.kinds,
             np.array(chunk.spans).tolist(),
         )
-        for chunk in tar.scan(file)
+        for chunk in format.scan(file)
     ]
     return chunks, file.layout, file.warnings
 
@@ -127,9 +128,9 @@ def test_numpy_tar_listing_agrees_with_the_walker():
             [f"{key}.{member}" for key in keys for member in members], mtime, content
         )
         Path("s.tar").write_bytes(data)
-        taken.append(tartable.regular_samples(data, key_split == "last") is not None)
+        taken.append(fast_scan.regular_samples(data, key_split == "last") is not None)
         fast = scanned(key_split)
-        with mock.patch.object(tartable, "regular_samples", return_value=None):
+        with mock.patch.object(fast_scan, "regular_samples", return_value=None):
             assert fast == scanned(key_split)
 
     compare()
@@ -138,10 +139,10 @@ def test_numpy_tar_listing_agrees_with_the_walker():
 
 def test_numpy_tar_listing_leaves_damage_to_the_walker():
     data = write_tar("s.tar", {f"{n}.jpg": b"x" * 600 for n in range(9)}).read_bytes()
-    assert len(tartable.regular_samples(data, False).keys) == 9
+    assert len(fast_scan.regular_samples(data, False).keys) == 9
     flipped = data[:1536] + b"7" + data[1537:]
     for damaged in (data[: 3 * 1536], data[: 3 * 1536 + 700], flipped, data + b"junk" * 128):
-        assert tartable.regular_samples(damaged, False) is None
+        assert fast_scan.regular_samples(damaged, False) is None
 
 
 def test_tar_rows_parsed_together_agree_with_rows_parsed_alone():
@@ -161,12 +162,12 @@ def test_tar_rows_parsed_together_agree_with_rows_parsed_alone():
         ]
         Path("s.tar").write_bytes(data := plain_archive(names, mtime, b"x" * 300 * len(keys[0])))
         file = File("s.tar", Options(key_split=key_split))
-        for starts, lengths in filter(None, (chunk.spans for chunk in tar.scan(file))):
-            base = memory.address_of(pa.py_buffer(data)) + starts
-            together = tar.parse_mapped(base, base + lengths, fields, file, ["jpg"])
+        for starts, lengths in filter(None, (chunk.spans for chunk in format.scan(file))):
+            base = address.address_of(pa.py_buffer(data)) + starts
+            together = format.parse_mapped(base, base + lengths, fields, file, ["jpg"])
             taken.append(together is not None)
             for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-                alone = tar.parse(data[start : start + length], fields, file)
+                alone = format.parse(data[start : start + length], fields, file)
                 for name in fields if together is not None else ():
                     assert alone.get(name) == (together[name][row] if name in together else None)
 

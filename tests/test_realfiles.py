@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from catalog import ShardcatError
 from loaders import ManifestDataset
-from loaders.naming import distinct
+from loaders.arrays.names import distinct
 
 BROKEN = (
     "datapage_v1-corrupt-checksum.parquet",

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from catalog import Catalog
 from loaders import BatchSampler, Loader, ManifestDataset, Pick, ShardcatError
-from loaders.feeding.workers import InCaller
+from loaders.feed.threads import InCaller
 
 NEGATIVES = [[5, 1, 4, 2, 3], [0], [], [3, 3, 0], [4, 5, 0, 1], [2, 1]]
 POSITIVES = [0, 1, 2, None, 3, 4]

@@ -33,7 +33,7 @@ from support import (
 import loaders
 from benchmarks.proxy import KEY_ID, SECRET, environment, new_folder, proxy_to, upload
 from catalog import Catalog, ShardcatError
-from loaders.remote import files, stores
+from loaders.storage import objects, stores
 
 SERVER = os.environ.get("SHARDCAT_TEST_S3")
 ROWS = [{"n": n, "text": f"{n} é " * 200} for n in range(6)]
@@ -161,7 +161,8 @@ def test_an_export_to_a_bucket_equals_one_to_a_disk(cat, s3, tars, kind):
     assert not cat.export(manifest, f"{s3}/out", as_=kind).written
 
     remote = {
-        Path(url[len(s3) + 1 :]): files.RangeFile(url).read() for url in files.below(f"{s3}/out")
+        Path(url[len(s3) + 1 :]): objects.RangeFile(url).read()
+        for url in objects.below(f"{s3}/out")
     }
     assert remote == snapshot("out")
 
@@ -183,7 +184,7 @@ def test_a_copy_of_an_object_that_was_uploaded_in_parts_is_known(cat, s3):
     write_samples("data/a.tar", rows=3, size=2 << 20)
     cat.build(upload("data", f"{s3}/data"))
 
-    assert files.head(f"{s3}/data/a.tar").tag.endswith("-2")
+    assert objects.head(f"{s3}/data/a.tar").tag.endswith("-2")
     assert len(rows_of(cat, roots={"data": "data"})) == 3
 
 

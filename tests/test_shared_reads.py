@@ -10,8 +10,9 @@ import pytest
 import torch
 from support import EVERYTHING, dataset_of, overwrite_keeping_time, plain, write_arrow, write_npy
 
-from loaders import Loader, ShardcatError, sources
-from loaders.feeding import sharing, workers
+from loaders import Loader, ShardcatError
+from loaders.feed import lookahead, threads
+from loaders.read import local
 
 ROWS = 200
 
@@ -19,7 +20,7 @@ ROWS = 200
 @pytest.fixture(autouse=True)
 def long_tasks(monkeypatch):
     """Tasks then double in size, however slow the machine is."""
-    monkeypatch.setattr(workers.InCaller, "task_seconds", 60)
+    monkeypatch.setattr(threads.InCaller, "task_seconds", 60)
 
 
 def texts(rows, kind=None):
@@ -50,7 +51,7 @@ def test_text_damaged_on_disk_is_named_when_its_batch_comes(cat):
 
 
 def test_shard_rewritten_during_a_pause_is_refused(cat, monkeypatch):
-    for module in (sources, sharing):
+    for module in (local, lookahead):
         monkeypatch.setattr(module, "RECHECK_SECONDS", 0.2)
     path = write_npy("data/s.npy", np.ones((ROWS, 8), np.int32))
     cat.build("data")

@@ -19,7 +19,9 @@ from support import (
     write_tar,
 )
 
-from loaders import ManifestDataset, ShardcatError, sources, storage
+from loaders import ManifestDataset, ShardcatError
+from loaders.read import local
+from loaders.storage import files
 
 WRITERS = {
     "a.arrow": lambda path, text: write_arrow(path, [{"txt": text}]),
@@ -32,7 +34,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_changed_shard_is_refused_and_a_copy_is_not(cat, name, monkeypatch):
-    monkeypatch.setattr(sources, "RECHECK_SECONDS", -1)
+    monkeypatch.setattr(local, "RECHECK_SECONDS", -1)
     path = WRITERS[name](f"data/{name}", "old")
     cat.build("data")
     manifest = cat.manifest(EVERYTHING, "m")
@@ -89,8 +91,8 @@ def test_deep_check_goes_on_past_rows_that_do_not_decode(cat):
 
 
 def test_deep_check_finds_damage_that_a_sampled_hash_misses(cat, monkeypatch):
-    monkeypatch.setattr(storage, "WHOLE_HASH_BYTES", 0)
-    monkeypatch.setattr(storage, "_SAMPLE_BYTES", 1)
+    monkeypatch.setattr(files, "WHOLE_HASH_BYTES", 0)
+    monkeypatch.setattr(files, "_SAMPLE_BYTES", 1)
     write_arrow("data/a.arrow", {"text": ["x" * 50_000 + "here" + "x" * 60_000]})
     cat.build("data")
     overwrite_keeping_time("data/a.arrow", b"here", b"\xff\xff\xff\xff")

@@ -13,7 +13,7 @@ from loading import shared, start_method
 from support import dataset_of, limited, plain, write_arrow
 
 from loaders import Loader, Pack
-from loaders.feeding.device import map_tensors
+from loaders.feed.device import map_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

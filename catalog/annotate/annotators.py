@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from catalog.joined import read_table
 from loaders import formats
-from loaders.columns import is_text
+from loaders.arrays.columns import is_text
 from loaders.errors import RowError, ShardcatError, reason, unknown
 
 
@@ -80,7 +80,7 @@ class ImageInfo:
     column: str
 
     def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
-        from loaders.images import Decoder
+        from loaders.media.images import Decoder
 
         decoder, sizes = Decoder("tensor"), list[tuple[int, ...] | None]()
         folder = (batch.schema.metadata or {})[b"folder"].decode()

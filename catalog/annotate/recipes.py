@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 
 from catalog.annotate import annotators
-from loaders import formats, storage
+from loaders import storage
 from loaders.errors import ShardcatError, UsageError, reason
+from loaders.formats.compression import split_name
 
 BatchFunction = Callable[[pa.RecordBatch], Any]
 
@@ -107,7 +108,7 @@ def _join_recipe(path: str, on: str, name: str | None) -> Recipe:
     column, _, key = on.partition("=")
     make = partial(annotators.Join, path, column, key or column)
     text = f"join on {on} with {storage.stamp(path).hash}"
-    return Recipe(name or formats.split_name(path)[0], text, make, [column], name, in_process=True)
+    return Recipe(name or split_name(path)[0], text, make, [column], name, in_process=True)
 
 
 def _instance(function: Any) -> BatchFunction:
@@ -124,7 +125,7 @@ def _load_function(spelled: str, folder: str) -> BatchFunction:
             sys.path.append(place)
     try:
         if source.endswith(".py"):
-            found = runpy.run_path(path, run_name=formats.split_name(source)[0])
+            found = runpy.run_path(path, run_name=split_name(source)[0])
         else:
             importlib.invalidate_caches()
             found = vars(importlib.import_module(source))

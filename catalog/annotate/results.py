@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from catalog.indexable import index_type, indexable
-from loaders.columns import tensor_to_arrow
+from loaders.arrays.columns import tensor_to_arrow
+from loaders.arrays.widen import conform, has_big_integers, widen_all
 from loaders.errors import ShardcatError, listed
-from loaders.formats.arrays import native
-from loaders.widening import conform, has_big_integers, widen_all
+from loaders.formats.tensor.arrays import native
 
 _BLANK_TYPES = {pa.null(), pa.list_(pa.null())}
 

@@ -17,11 +17,10 @@ from catalog.saving import saving
 from catalog.scanning import Place, ShardScan
 from catalog.store import Connection
 from loaders import storage
-from loaders.cache import Cache
-from loaders.entry import UnreadableError
-from loaders.errors import ShardcatError, UsageError, unknown
-from loaders.roots import Root
-from loaders.streaming import Shard
+from loaders.errors import ShardcatError, UnreadableError, UsageError, unknown
+from loaders.read.sequential import Shard
+from loaders.storage.cache import Cache
+from loaders.storage.roots import Root
 from loaders.units import plural
 
 

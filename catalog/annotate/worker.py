@@ -13,10 +13,10 @@ from catalog.annotate.results import named_columns, one_table
 from catalog.indexing import index_file
 from catalog.scanning import PartScan, Place, ShardScan
 from loaders import storage
-from loaders.atomic import publish
 from loaders.errors import RowError, ShardcatError
 from loaders.formats.base import File, Options
-from loaders.streaming import Shard
+from loaders.read.sequential import Shard
+from loaders.storage.atomic import publish
 
 
 @dataclass(frozen=True)

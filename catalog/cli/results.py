@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from catalog.cli.printing import print_table
 from catalog.progress import log
 from catalog.sqltext import is_numeric, literal
-from loaders.naming import distinct
+from loaders.arrays.names import distinct
+from loaders.arrays.widen import text_scalar
 from loaders.units import plural
-from loaders.widening import text_scalar
 
 _TABLE_ROWS = 1000
 _BATCH_ROWS = 1 << 16

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from catalog.export import tables, tars
 from catalog.progress import log
-from loaders.columns import Column, Columns
+from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
-from loaders.images import Decoder
 from loaders.manifest.file import Manifest, shard_positions
-from loaders.rows import Rows
+from loaders.media.images import Decoder
+from loaders.read.manifest_reader import Rows
 
 _SHARD_BYTES = 256 << 20
 _BATCH_BYTES = 32 << 20

@@ -11,13 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from catalog.export import subsets
-from loaders import formats, paths, storage
-from loaders.columns import Ints
-from loaders.entry import Entry
+from loaders import storage
+from loaders.arrays.columns import Ints
 from loaders.errors import ShardcatError, unknown
+from loaders.formats.compression import split_name
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
-from loaders.streaming import Shard, shards_in
+from loaders.read.sequential import Shard, shards_in
+from loaders.read.shard_file import Entry
+from loaders.storage import paths
 
 Files = dict[str, Callable[[Path], object]]
 
@@ -58,7 +60,7 @@ def index_files(manifest: Manifest) -> Files:
 
 def _stem(shard: Shard) -> str:
     name = os.path.basename(shard.path)
-    return name if shard.entries[""].format == "images" else formats.split_name(name)[0]
+    return name if shard.entries[""].format == "images" else split_name(name)[0]
 
 
 def _long_stem(shard: Shard) -> str:

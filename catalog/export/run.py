@@ -10,12 +10,11 @@ from catalog.cluster import Cluster
 from catalog.export import KINDS, fresh, mirror
 from catalog.parallel import choose_workers, map_shards
 from catalog.progress import progress_bar
-from loaders import paths, storage
-from loaders.atomic import publish
-from loaders.entry import reading
+from loaders import storage
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
-from loaders.remote import files as objects
+from loaders.storage import objects, paths, reading
+from loaders.storage.atomic import publish
 
 _CLAIM = ".shardcat-export.json"
 

@@ -14,14 +14,17 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import formats, storage
-from loaders.cache import Cache
-from loaders.columns import Array, Ints
-from loaders.entry import Entry, reading
-from loaders.formats import bin as raw
-from loaders.formats import compression, npy, tarwalk
+from loaders.arrays.codes import ranks_among_equals
+from loaders.arrays.columns import Array, Ints
+from loaders.formats import compression
 from loaders.formats.base import RecordFormat
-from loaders.formats.lines import open_utf8
-from loaders.numbering import ranks_among_equals
+from loaders.formats.tar import walk
+from loaders.formats.tensor import bin as raw
+from loaders.formats.tensor import npy
+from loaders.formats.text.lines import open_utf8
+from loaders.read.shard_file import Entry
+from loaders.storage import reading
+from loaders.storage.cache import Cache
 
 
 def write_subset(entry: Entry, rows: Ints, target: Path) -> None:
@@ -130,11 +133,11 @@ def _write_tar(entry: Entry, rows: Ints, out: BinaryIO) -> None:
         if copy:  # WebDataset takes a key twice in a row for a fault.
             key = record_format(entry).parse(record, (), entry.file)["key"]
             record = b"".join(
-                tarwalk.pack(f"{key}_copy{copy}{m.name[len(key) :]}", tarwalk.content(record, m))
-                for m in tarwalk.walk(record)[0]
+                walk.pack(f"{key}_copy{copy}{m.name[len(key) :]}", walk.content(record, m))
+                for m in walk.walk(record)[0]
             )
         out.write(record)
-    out.write(bytes(2 * tarwalk.BLOCK))
+    out.write(bytes(2 * walk.BLOCK))
 
 
 def _write_parquet(entry: Entry, rows: Ints, out: BinaryIO) -> None:

@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from catalog.indexable import index_type
-from catalog.indexing import widened
 from catalog.progress import log
-from loaders.columns import BFLOAT16, Column, Columns, as_list, is_list, without_bfloat16
+from loaders.arrays.columns import BFLOAT16, Column, Columns, as_list, is_list, without_bfloat16
+from loaders.arrays.to_arrow import to_arrow
+from loaders.arrays.widen import TEXT, widened
 from loaders.errors import ShardcatError, listed, reason
-from loaders.rows import Rows
-from loaders.streaming import to_arrow
-from loaders.widening import TEXT
+from loaders.read.manifest_reader import Rows
 
 _PROBE_ROWS = 256
 

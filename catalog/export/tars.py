@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from catalog.export.tables import to_json
-from loaders.columns import Columns, as_list, without_bfloat16
+from loaders.arrays.columns import Columns, as_list, without_bfloat16
+from loaders.arrays.names import JSON_FIELD, free_name
 from loaders.errors import RowError
-from loaders.formats import tar, tarwalk
-from loaders.images import open_image
+from loaders.formats.tar import format, walk
 from loaders.manifest.header import DatasetInfo
-from loaders.naming import JSON_FIELD, free_name
-from loaders.sniffing import IMAGE_SUFFIXES, is_image
+from loaders.media.images import open_image
+from loaders.media.sniff import IMAGE_SUFFIXES, is_image
 
-_TEXT_MEMBERS = (*tar.TEXTS, *tar.LABELS)
+_TEXT_MEMBERS = (*format.TEXTS, *format.LABELS)
 
 
 def write_tar(
@@ -36,9 +36,9 @@ def write_tar(
                 key = free_name(row.pop("key") if usable else f"{position:012}", keys)
                 keys.add(key)
                 for extension, content in _members(row, in_json):
-                    out.write(tarwalk.pack(f"{key}.{extension}", content))
+                    out.write(walk.pack(f"{key}.{extension}", content))
                 position += 1
-        out.write(bytes(2 * tarwalk.BLOCK))
+        out.write(bytes(2 * walk.BLOCK))
 
 
 def _members(row: dict[str, Any], in_json: set[str]) -> Iterator[tuple[str, bytes]]:
@@ -70,7 +70,7 @@ def _as_members(name: str, value: Any) -> list[tuple[str, bytes]] | None:
     if isinstance(value, bytes):
         named = f".{last}" in IMAGE_SUFFIXES
         return [(name if named or not is_image(value) else f"{name}.{_suffix(value)}", value)]
-    if last in _TEXT_MEMBERS and isinstance(value, int if last in tar.LABELS else str):
+    if last in _TEXT_MEMBERS and isinstance(value, int if last in format.LABELS else str):
         return [(name, str(value).encode(errors="backslashreplace"))]
     if value is None and (f".{last}" in IMAGE_SUFFIXES or last in (*_TEXT_MEMBERS, "npy", "json")):
         return []

@@ -7,7 +7,7 @@ import numpy as np
 
 from catalog.inspecting.listing import Workspace, facets_of
 from catalog.inspecting.tallies import amounts, tally
-from loaders.columns import Ints
+from loaders.arrays.columns import Ints
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
 

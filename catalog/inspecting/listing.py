@@ -13,7 +13,7 @@ from catalog.progress import log
 from catalog.records import Dataset
 from catalog.sqltext import literal, quoted, script
 from catalog.store import Connection
-from loaders.columns import is_number
+from loaders.arrays.columns import is_number
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import SOURCE

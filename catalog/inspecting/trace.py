@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from loaders import paths, storage
-from loaders.columns import Array
+from loaders import storage
+from loaders.arrays.columns import Array
 from loaders.errors import ShardcatError, UsageError, reason
 from loaders.manifest.file import Manifest
 from loaders.order.plan import Plan
-from loaders.order.rules import whole_number
 from loaders.order.state import read_state
+from loaders.storage import paths
+from loaders.units import whole_number
 
 _ROWS_AT_ONCE = 1 << 16
 

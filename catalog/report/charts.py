@@ -15,7 +15,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from catalog.report.measures import Scale
-from loaders.columns import Array
+from loaders.arrays.columns import Array
 
 CHOSEN, CORPUS = "#2563c9", "#c3cad5"
 SERIES = (CHOSEN, "#f0a030", "#2a9d8f", "#d1495b", "#8d6cc4", "#7cc0ea", "#8a6a4a")

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from loaders.columns import BFLOAT16, as_list
+from loaders.arrays.columns import BFLOAT16, as_list
 from loaders.errors import RowError, ShardcatError
-from loaders.images import Decoder, decode_with_pillow
 from loaders.manifest.file import Manifest
+from loaders.media.images import Decoder, decode_with_pillow
+from loaders.media.sniff import is_image
 from loaders.order.permutation import key_from, permute
-from loaders.rows import Rows
-from loaders.sniffing import is_image
+from loaders.read.manifest_reader import Rows
 
 _THUMBNAIL = (320, 320)
 _MOST_IMAGES = 4

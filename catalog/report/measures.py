@@ -9,7 +9,7 @@ import numpy as np
 from catalog.inspecting.listing import Listing
 from catalog.sqltext import quoted, script
 from catalog.store import Connection
-from loaders.columns import Array
+from loaders.arrays.columns import Array
 
 _PROFILED_ROWS = 50_000
 _MOST_COLUMNS = 40

@@ -16,12 +16,11 @@ from catalog.report import charts, gallery, measures, sections
 from catalog.report.measures import Scale
 from catalog.showing import manifest_facts
 from catalog.store import Connection
-from loaders.atomic import publish
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
-from loaders.order.rules import whole_number
-from loaders.units import plural, show_size
+from loaders.storage.atomic import publish
+from loaders.units import plural, show_size, whole_number
 
 _MOST_PANELS = 6
 _MOST_ORDERS = 3

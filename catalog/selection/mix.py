@@ -16,12 +16,12 @@ from catalog.records import Dataset
 from catalog.selection import shares
 from catalog.sqltext import literal, quoted, script, sql_type
 from catalog.store import Connection, scalar
+from loaders.arrays.widen import has_big_integers, widen_all
 from loaders.errors import ShardcatError, UsageError, listed
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
 from loaders.order.permutation import key_from, subkeys
 from loaders.units import parse_count
-from loaders.widening import has_big_integers, widen_all
 
 _RUNNING = (
     'sum("@size") OVER (PARTITION BY "@input" ORDER BY "@place" ROWS UNBOUNDED PRECEDING) - "@size"'

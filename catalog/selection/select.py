@@ -14,10 +14,11 @@ from catalog.selection.options import Selection
 from catalog.selection.plan import Plan, held_out_query, make_plan
 from catalog.sqltext import literal, quoted, script
 from catalog.store import Connection, scalar
-from loaders import paths, storage
+from loaders import storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
+from loaders.storage import paths
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from catalog.joined import read_table
 from catalog.selection.options import Weights
 from loaders import formats
 from loaders.errors import ShardcatError, listed, reason
+from loaders.formats.compression import split_name
 
 Domain = tuple[str | None, ...]
 
@@ -44,7 +45,7 @@ def _text(value: Any) -> str | None:
 def _load(path: str, per: Sequence[str]) -> Any:
     if not os.path.isfile(path):
         raise ShardcatError(f"There is no weights file {path}. Check the path.")
-    if formats.by_name(path) in (None, "jsonl") and formats.split_name(path)[1] != ".jsonl":
+    if formats.by_name(path) in (None, "jsonl") and split_name(path)[1] != ".jsonl":
         try:
             with open(path, "rb") as file:
                 return json.load(file, object_pairs_hook=lambda pairs: _unique(pairs, path))

@@ -1,6 +1,5 @@
 """The file formats. Each module both scans a shard and reads its rows; see `base.Format`."""
 
-import os
 from importlib import import_module
 from typing import cast
 
@@ -10,8 +9,21 @@ from loaders import storage
 from loaders.errors import ShardcatError
 from loaders.formats import compression
 from loaders.formats.base import Format, Options
+from loaders.formats.compression import split_name
 
-NAMES = ("parquet", "arrow", "jsonl", "tar", "tsv", "csv", "pt", "npy", "bin", "images")
+_MODULES = {
+    "parquet": "parquet",
+    "arrow": "arrow",
+    "jsonl": "text.jsonl",
+    "tar": "tar.format",
+    "tsv": "text.tsv",
+    "csv": "text.csv",
+    "pt": "tensor.pt",
+    "npy": "tensor.npy",
+    "bin": "tensor.bin",
+    "images": "image_folder",
+}
+NAMES = tuple(_MODULES)
 BY_OFFSET = ("jsonl", "tar", "tsv")
 """The formats whose rows a manifest finds by byte offset."""
 
@@ -33,15 +45,7 @@ _USERS = {
 def get(name: str) -> Format:
     if name not in NAMES:
         raise ShardcatError(f"The format {name!r} is unknown to this version. Upgrade shardcat.")
-    return cast(Format, import_module(f"loaders.formats.{name}"))
-
-
-def split_name(path: str) -> tuple[str, str]:
-    """A file's stem, and its lower-case extension under any compression."""
-    stem, suffix = os.path.splitext(os.path.basename(path))
-    if suffix.lower() in compression.SUFFIXES:
-        stem, suffix = os.path.splitext(stem)
-    return stem, suffix.lower()
+    return cast(Format, import_module(f"loaders.formats.{_MODULES[name]}"))
 
 
 def by_name(path: str) -> str | None:

@@ -1,16 +1,21 @@
 """Arrow IPC, as a file or a stream. It is read in place unless it needs decoding."""
 
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 
-from loaders import limits
-from loaders.formats import compression, ipcsize
+from loaders import settings
+from loaders.formats import compression
 from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
 
 SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
 
 _CHUNK_ROWS = 1 << 16
+
+# Places of fields in the flatbuffer tables of Arrow's Message.fbs.
+_MESSAGE_HEADER, _DICTIONARY_DATA, _BATCH_BUFFERS, _BATCH_COMPRESSION = 2, 1, 2, 3
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -23,7 +28,7 @@ def scan(file: File) -> Iterator[Chunk]:
         _validate(batch)
         size += batch.get_total_buffer_size()
         rows += batch.num_rows
-        limits.check_unpacked(file.path, max(size, limits.ROW_BYTES * rows), content.size)
+        settings.check_unpacked(file.path, max(size, settings.ROW_BYTES * rows), content.size)
         layout.cached = layout.cached or not _lies_in(batch, content)
         for start in range(0, batch.num_rows, _CHUNK_ROWS):
             yield chunk_of(batch.slice(start, _CHUNK_ROWS))
@@ -44,7 +49,7 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 def _reader(
     file: File, content: pa.Buffer
 ) -> "pa.ipc.RecordBatchFileReader | pa.RecordBatchReader":
-    limits.check_unpacked(file.path, ipcsize.declared_size(content), content.size)
+    settings.check_unpacked(file.path, declared_size(content), content.size)
     options = pa.ipc.IpcReadOptions(use_threads=False)
     is_file = content[:6].to_pybytes() == b"ARROW1"
     return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(content, options=options)
@@ -78,3 +83,47 @@ def _has_end_mark(content: pa.Buffer) -> bool:
     starts_modern = content[:4].to_pybytes() == b"\xff" * 4
     mark = b"\xff\xff\xff\xff\0\0\0\0" if starts_modern else b"\0\0\0\0"
     return bool(content[-len(mark) :].to_pybytes() == mark)
+
+
+def declared_size(content: pa.Buffer) -> int:
+    """The memory that compressed buffers claim, which pyarrow tells only by allocating it.
+
+    Damage is left for pyarrow to report.
+    """
+    start, total = 0, 0
+    if content[:6].to_pybytes() == b"ARROW1":
+        padding = content[8:72].to_pybytes()
+        start = 8 + (len(padding) - len(padding.lstrip(b"\0"))) // 8 * 8
+    with suppress(pa.ArrowException, OSError, struct.error):
+        for message in pa.ipc.MessageReader.open_stream(content[start:]):
+            if message.type == "schema":
+                continue
+            if (size := _message_size(message)) is not None:
+                total += size
+            elif message.type == "record batch" and not total:
+                break  # A writer compresses all of its batches, or none.
+    return total
+
+
+def _message_size(message: pa.Message) -> int | None:
+    data = message.metadata.to_pybytes()
+    batch = _field(data, _number("<I", data, 0), _MESSAGE_HEADER)
+    if batch and message.type == "dictionary":
+        batch = _field(data, batch, _DICTIONARY_DATA)
+    if not batch or not _field(data, batch, _BATCH_COMPRESSION):
+        return None
+    if not (vector := _field(data, batch, _BATCH_BUFFERS)) or (body := message.body) is None:
+        return 0
+    buffers = struct.iter_unpack("<qq", data[vector + 4 :][: 16 * _number("<I", data, vector)])
+    return sum(max(_number("<q", body, offset), 0) for offset, length in buffers if length >= 8)
+
+
+def _field(data: bytes, table: int, place: int) -> int:
+    """Where the table or vector in a table's field starts, or 0 if the field is absent."""
+    slots, slot = table - _number("<i", data, table), 4 + 2 * place
+    offset = _number("<H", data, slots + slot) if slot < _number("<H", data, slots) else 0
+    return offset and table + offset + _number("<I", data, table + offset)
+
+
+def _number(code: str, data: bytes, at: int) -> int:
+    return int(struct.unpack_from(code, data, at)[0])

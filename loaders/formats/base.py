@@ -7,9 +7,9 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import pyarrow as pa
 
-from loaders.columns import Columns, Ints
+from loaders.arrays.columns import Columns, Ints
+from loaders.arrays.names import distinct
 from loaders.errors import ShardcatError
-from loaders.naming import distinct
 
 Fields: TypeAlias = Collection[str] | None
 """The fields to read. None is all of them."""

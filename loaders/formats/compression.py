@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import shutil
 import sys
 import tempfile
@@ -15,9 +16,9 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from loaders import limits, storage
-from loaders.cache import Cache
+from loaders import settings, storage
 from loaders.errors import ShardcatError, reason
+from loaders.storage.scratch import scratch_folder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,6 +26,14 @@ else:
     from backports import zstd
 
 SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """A file's stem, and its lower-case extension under any compression."""
+    stem, suffix = os.path.splitext(os.path.basename(path))
+    if suffix.lower() in SUFFIXES:
+        stem, suffix = os.path.splitext(stem)
+    return stem, suffix.lower()
 
 
 def _open_zstd(file: BinaryIO) -> Any:
@@ -89,7 +98,7 @@ class _Checked(io.RawIOBase):
                 f"({reason(error)}). Fetch or write it again."
             ) from error
         self._size += count
-        limits.check_unpacked(self._path, self._size, self._packed.tell(), limits.STREAM_GRACE)
+        settings.check_unpacked(self._path, self._size, self._packed.tell(), settings.STREAM_GRACE)
         return count
 
 
@@ -116,7 +125,7 @@ def open_content(path: str) -> Iterator[BinaryIO]:
         if stream.seekable():
             yield stream
             return
-        with tempfile.TemporaryFile(dir=Cache().place("scratch")) as copy:
+        with tempfile.TemporaryFile(dir=scratch_folder()) as copy:
             shutil.copyfileobj(stream, copy, 1 << 20)
             copy.flush()
             yield copy

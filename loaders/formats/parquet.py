@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from loaders import limits, storage
-from loaders.columns import is_list
+from loaders import settings, storage
+from loaders.arrays.columns import is_list
 from loaders.formats import compression
 from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
-from loaders.paths import is_url
-from loaders.remote.files import RangeFile
-from loaders.sniffing import may_be_image
+from loaders.media.sniff import may_be_image
+from loaders.storage.objects import RangeFile
+from loaders.storage.paths import is_url
 
 SUFFIXES: tuple[str, ...] = (".parquet", ".pq", ".parq")
 
@@ -46,7 +46,7 @@ def scan(file: File) -> Iterator[Chunk]:
                 rows += batch.num_rows
                 piece_bytes += (size := batch.get_total_buffer_size() + sum(chunk.unread.values()))
                 layout.cache_bytes += size
-                limits.check_unpacked(file.path, layout.cache_bytes, stored)
+                settings.check_unpacked(file.path, layout.cache_bytes, stored)
                 yield chunk
     if len(first_groups) > 1:
         layout.extra["groups"] = first_groups
@@ -133,9 +133,9 @@ def _open(file: File, int96_unit: str | None = None) -> "pa.parquet.ParquetFile"
     )
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     declared = sum(
-        max(group.total_byte_size, limits.ROW_BYTES * group.num_rows) for group in groups
+        max(group.total_byte_size, settings.ROW_BYTES * group.num_rows) for group in groups
     )
-    limits.check_unpacked(file.path, declared, content.size())
+    settings.check_unpacked(file.path, declared, content.size())
     return parquet
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from loaders import paths, roots, storage
-from loaders.columns import Array, Columns, Ints, Places
+from loaders import storage
+from loaders.arrays.columns import Array, Columns, Ints, Places
+from loaders.arrays.gather import Gather
 from loaders.errors import ShardcatError, reason
-from loaders.gather import Gather
 from loaders.manifest import header
 from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, ROW_MASK, SOURCE
+from loaders.storage import paths, roots
 
 
 @dataclass(frozen=True)

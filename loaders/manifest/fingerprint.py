@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from loaders.columns import Array, Ints, is_bytes, is_list, is_number, is_text
+from loaders.arrays.columns import Array, Ints, is_bytes, is_list, is_number, is_text
 from loaders.manifest.header import ROW_MASK
 
 

@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from loaders.formats.base import Options
-from loaders.roots import Root
+from loaders.storage.roots import Root
 
 VERSION = 1
 VERSION_KEY = b"shardcat.manifest"
@@ -17,6 +17,9 @@ VERSION_KEY = b"shardcat.manifest"
 HIDDEN = "@"
 OFFSET, LENGTH, SOURCE, PASS = "@offset", "@length", "@source", "@pass"
 STRATUM, RANK, SIZE, MEMBER = "@stratum", "@rank", "@size", "@member"
+
+LABELS = ("dataset", "source", "shard")
+"""Columns that every manifest can give, carried or not."""
 
 ROW_MASK = (1 << 32) - 1
 

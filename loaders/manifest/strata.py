@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import storage
-from loaders.columns import Ints, groups
+from loaders.arrays.codes import Numbering, ranks_among_equals
+from loaders.arrays.columns import Ints, groups
 from loaders.errors import ShardcatError
 from loaders.manifest.header import MEMBER, PASS, RANK, SIZE, STRATUM
-from loaders.numbering import Numbering, ranks_among_equals
 
 KEYS = ("stage", "component")
 _MOST_ROWS = (1 << 32) - 1

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loaders import paths, storage
-from loaders.atomic import publish
-from loaders.columns import Ints, is_list
-from loaders.entry import reading
+from loaders import storage
+from loaders.arrays.codes import Numbering
+from loaders.arrays.columns import Ints, is_list
 from loaders.errors import ShardcatError
 from loaders.manifest import header, strata
 from loaders.manifest.file import shard_positions
 from loaders.manifest.fingerprint import Fingerprint
 from loaders.manifest.header import HIDDEN, PASS, ROW_MASK, SOURCE, Header, Inventory, Origin
-from loaders.numbering import Numbering
+from loaders.storage import paths, reading
+from loaders.storage.atomic import publish
 
 
 def write_manifest(

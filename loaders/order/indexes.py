@@ -11,13 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import storage
-from loaders.cache import Cache
-from loaders.columns import Array, Ints, as_list, is_number
+from loaders.arrays.codes import Numbering, stable_order
+from loaders.arrays.columns import Array, Ints, as_list, is_number
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
-from loaders.manifest.header import MEMBER, RANK, SIZE, STRATUM
-from loaders.numbering import Numbering, stable_order
-from loaders.rows import LABELS
+from loaders.manifest.header import LABELS, MEMBER, RANK, SIZE, STRATUM
+from loaders.storage.cache import Cache
 
 _INDEX_VERSION = 1  # Raise it whenever an index, or the order that it was built from, changes.
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from loaders.columns import Array, Ints, Places
+from loaders.arrays.columns import Array, Ints, Places
 
 Keys: TypeAlias = Array
 """Of uint64."""

@@ -10,38 +10,19 @@ from itertools import repeat
 
 import numpy as np
 
-from loaders.columns import Ints
+from loaders.arrays.columns import Ints
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.order import shuffles
 from loaders.order.indexes import Groups, Strata, codes_of, group_index, lengths_of, strata_index
-from loaders.order.packing import Documents, TokenStream
 from loaders.order.permutation import key_from, permute, subkeys
-from loaders.order.rules import Batching, Blocks, ByLength, GroupBy, Pack, Shards, Shuffle
+from loaders.order.rules import Blocks, ByLength, GroupBy, Options, Pack, Shards
+from loaders.order.token_stream import Documents, TokenStream
 
 VERSION = 1
 """Of everything that decides the order. A saved state is exact only under its own version."""
 
 _ROWS_AT_ONCE = 1 << 15
-
-
-@dataclass(frozen=True)
-class Options:
-    global_batch_size: int
-    shuffle: Shuffle
-    seed: int
-    batching: Batching
-    drop_last: bool
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.shuffle, bool | Shards | Blocks):
-            raise UsageError(
-                f"shuffle is {self.shuffle!r}. Give True, False, Shards() or Blocks(rows, window)."
-            )
-        if not isinstance(self.batching, GroupBy | ByLength | Pack | None):
-            raise UsageError(
-                f"batching is {self.batching!r}. Give GroupBy(...), ByLength(...) or Pack(...)."
-            )
 
 
 @dataclass(slots=True)

@@ -4,12 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
 from loaders.errors import UsageError
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    return int(value)
+from loaders.units import whole_number
 
 
 def _settle(rule: object, *fields: str) -> None:
@@ -79,6 +74,25 @@ Shuffle: TypeAlias = bool | Shards | Blocks
 Batching: TypeAlias = GroupBy | ByLength | Pack | None
 
 _BY_NAME = {rule.__name__: rule for rule in (Shards, Blocks, GroupBy, ByLength, Pack)}
+
+
+@dataclass(frozen=True)
+class Options:
+    global_batch_size: int
+    shuffle: Shuffle
+    seed: int
+    batching: Batching
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shuffle, bool | Shards | Blocks):
+            raise UsageError(
+                f"shuffle is {self.shuffle!r}. Give True, False, Shards() or Blocks(rows, window)."
+            )
+        if not isinstance(self.batching, GroupBy | ByLength | Pack | None):
+            raise UsageError(
+                f"batching is {self.batching!r}. Give GroupBy(...), ByLength(...) or Pack(...)."
+            )
 
 
 def to_json(rule: Shuffle | Batching) -> Any:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loaders.columns import Array, Ints
+from loaders.arrays.columns import Array, Ints
 from loaders.order.permutation import Keys, permute, subkeys
 from loaders.order.rules import Blocks
 

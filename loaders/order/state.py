@@ -6,7 +6,8 @@ from typing import Any
 from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest
 from loaders.order import plan, rules
-from loaders.order.plan import Options
+from loaders.order.rules import Options
+from loaders.units import whole_number
 
 VERSION = 1
 
@@ -51,13 +52,13 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
                 "Use that manifest, or start afresh."
             )
         options = Options(
-            rules.whole_number("global_batch_size", state["global_batch_size"]),
+            whole_number("global_batch_size", state["global_batch_size"]),
             rules.from_json(state["shuffle"]),
             state["seed"],
             rules.from_json(state["batching"]),
             state["drop_last"],
         )
-        epoch, step = (rules.whole_number(name, state[name], 0) for name in ("epoch", "step"))
+        epoch, step = (whole_number(name, state[name], 0) for name in ("epoch", "step"))
     except (KeyError, TypeError, ValueError) as error:
         raise ShardcatError(
             f"This is not a loader state ({type(error).__name__}: {error}). "

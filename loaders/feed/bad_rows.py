@@ -1,0 +1,151 @@
+"""Read a step's rows through faults: retry transient errors, and replace and log bad rows."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from loaders import collate
+from loaders.arrays.columns import Columns, Ints
+from loaders.errors import RowError, ShardcatError, UnreadableError, UsageError, reason
+from loaders.manifest.file import Manifest
+from loaders.order.plan import Plan, Step
+from loaders.read.manifest_reader import Rows
+
+_RETRY_SECONDS = (0.1, 0.5, 2.0)
+_SUBSTITUTES = 32
+_GRACE_ROWS = 16
+
+log = logging.getLogger("shardcat")
+
+
+@dataclass(slots=True)
+class StepReader:
+    rows: Rows
+    step: Step
+    key: int
+    """Seeds the random picks among references."""
+    plan: Callable[[], Plan] | None
+    """Gives the plan that substitutes are drawn from. None if a bad row is to raise."""
+    bad: list[tuple[int, str]] = field(default_factory=list)
+    """The positions that were replaced, and why."""
+
+    def columns(self) -> Columns:
+        try:
+            return self._read(self.step.positions)
+        except RowError:
+            if self.plan is None:
+                raise
+        positions = self.step.positions.copy()
+        for at, position in enumerate(positions.tolist()):
+            try:
+                self._readable(position)
+            except RowError as error:
+                positions[at] = self._substitute(position, error, self._readable)
+        return self._read(positions)
+
+    def items(self, columns: Columns, transform: Callable[[Any], Any] | None) -> list[Any]:
+        """The transformed rows. A transform says that a row is bad by raising ShardcatError."""
+        # These rows end up in one batch, so they may be views of its arrays rather than copies.
+        views = {n: list(c) for n, c in columns.items() if type(c) is np.ndarray and c.ndim > 1}
+        items = collate.to_rows(columns | views, self.rows.tensor_names)
+        if self.plan is None or transform is None:
+            return collate.transformed(items, transform)
+        flag = {"is_padding": self.step.is_padding} if "is_padding" in columns else {}
+
+        def transformed(row: dict[str, Any], position: int) -> Any:
+            try:
+                return collate.transformed([row], transform)[0]
+            except ShardcatError as error:
+                raise RowError(f"{self.rows.where(position)}: {error}") from error
+
+        def read_anew(position: int) -> Any:
+            (row,) = collate.to_rows(self._read(np.array([position])), self.rows.tensor_names)
+            return transformed(row | flag, position)
+
+        for at, position in enumerate(self.step.positions.tolist()):
+            try:
+                items[at] = transformed(items[at], position)
+            except RowError as error:
+                items[at] = self._substitute(position, error, read_anew)
+        return items
+
+    def _read(self, positions: Ints) -> Columns:
+        for pause in _RETRY_SECONDS:
+            with suppress(UnreadableError, OSError):
+                return self.rows.read(positions, self.key)
+            time.sleep(pause)
+        try:
+            return self.rows.read(positions, self.key)
+        except OSError as error:
+            raise UnreadableError(
+                f"Cannot read {error.filename or 'a shard'}: {reason(error)}. Check its disk."
+            ) from error
+
+    def _readable(self, position: int) -> int:
+        self._read(np.array([position]))
+        return position
+
+    def _substitute(self, position: int, error: RowError, use: Callable[[int], Any]) -> Any:
+        """What `use` gives for the first of a bad row's substitutes that it accepts."""
+        assert self.plan is not None
+        for attempt in range(_SUBSTITUTES):
+            with suppress(RowError):
+                result = use(self.plan().substitute(self.step.epoch, position, attempt))
+                self.bad.append((position, str(error)))
+                return result
+        raise RowError(f"{error} No readable substitute was found in its group either.") from error
+
+
+class BadRows:
+    def __init__(
+        self, manifest: str, path: str | os.PathLike[str] | None, most_share: float
+    ) -> None:
+        if not isinstance(most_share, int | float) or not 0 <= most_share <= 1:
+            raise UsageError(f"max_error_rate is {most_share!r}. Give a share from 0 to 1.")
+        beside = f"{manifest}.bad.jsonl"
+        writable = os.access(os.path.dirname(manifest), os.W_OK)
+        self.path = os.path.abspath(path or (beside if writable else os.path.basename(beside)))
+        if path and (os.path.isdir(self.path) or not os.path.isdir(os.path.dirname(self.path))):
+            raise UsageError(f"error_log is {self.path}. Name a file in a folder that exists.")
+        self._most_share = most_share
+        self._seen: set[int] = set()
+        self.replaced = 0
+
+    def note(self, manifest: Manifest, bad: Sequence[tuple[int, str]], rows_so_far: int) -> None:
+        if not self._seen:
+            log.warning("%s It is replaced; all such rows are listed in %s.", bad[0][1], self.path)
+        at, lines = manifest.locate(np.array([position for position, _ in bad])), []
+        for sample, shard, row, (_, why) in zip(
+            at.ids.tolist(), at.shards, at.rows.tolist(), bad, strict=True
+        ):
+            if sample not in self._seen:
+                self._seen.add(sample)
+                names = {
+                    name: manifest.shards[name][shard].as_py() for name in ("dataset", "shard")
+                }
+                lines.append(
+                    json.dumps({"sample_id": sample, **names, "row_idx": row, "error": why})
+                )
+        try:
+            # One appending write, so that ranks can share the file.
+            with open(self.path, "ab", buffering=0) as file:
+                file.write("".join(f"{line}\n" for line in lines).encode())
+        except OSError as error:
+            raise ShardcatError(
+                f"Cannot log bad rows to {self.path}: {reason(error)}. Pass another error_log."
+            ) from error
+        self.replaced += len(bad)
+        grace = _GRACE_ROWS if self._most_share else 0
+        if len(self._seen) > grace and self.replaced > grace + self._most_share * rows_so_far:
+            raise ShardcatError(
+                f"{self.replaced:,} of {rows_so_far:,} rows could not be read, which is past the "
+                f"limit of {self._most_share:.1%}. {self.path} lists them: leave them out with "
+                f"--with, or raise max_error_rate. The last one: {bad[-1][1]}"
+            )

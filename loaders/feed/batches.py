@@ -1,0 +1,212 @@
+"""Make the batch for a planned step. The same code runs in the caller, a thread or a worker."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders import collate
+from loaders.arrays.columns import Columns, as_list
+from loaders.collate import TrimPadding
+from loaders.dataset import ManifestDataset
+from loaders.errors import UsageError
+from loaders.feed.bad_rows import StepReader
+from loaders.feed.lookahead import UNREADABLE, SharedRead
+from loaders.feed.pack import as_sequences, pack
+from loaders.order.permutation import key_from
+from loaders.order.plan import Plan, Step
+from loaders.order.rules import Blocks, Options, Pack
+from loaders.read.manifest_reader import Rows
+from loaders.read.references import picks_key
+
+
+@dataclass(slots=True)
+class Made:
+    """A step's batch, or the error to raise when its turn comes."""
+
+    batch: Any
+    error: Exception | None
+    bad: Sequence[tuple[int, str]]
+    """The positions that were replaced, and why."""
+
+
+@dataclass(slots=True)
+class Results:
+    made: Iterable[Made]
+    seconds: float
+    nbytes: int
+    cache_hits: int
+    cache_misses: int
+
+
+class Maker:
+    def __init__(
+        self,
+        dataset: ManifestDataset,
+        plan: Plan,
+        rank: int,
+        may_pad: bool,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        replace: bool,
+    ) -> None:
+        self._dataset, self._rank, self._may_pad = dataset, rank, may_pad
+        self._collate_fn, self._replace = collate_fn, replace
+        self._options: Options = plan.options
+        self._plan: Plan | None = plan
+        self._transform = dataset.transform
+        rule = plan.options.batching
+        self._pack = rule if isinstance(rule, Pack) else None
+        if self._pack and self._transform is None:
+            self._dataset = dataset._varied(_columns=[self._pack.column], _picks={})
+        is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
+        self.runs_python = self._transform is not None or not is_columnar
+        """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
+        rows = self._dataset._rows
+        self.decodes_images = rows.decodes_images
+        self.is_remote = bool(rows.context.files.remote.any())
+        shuffle = plan.options.shuffle
+        self._locality = (1, 1) if shuffle is True else (len(dataset), 1)
+        if isinstance(shuffle, Blocks):
+            self._locality = shuffle.rows, shuffle.rows * shuffle.window
+        self._together = rows.has_one_form and not (self.decodes_images or self._pack)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_plan": None}
+
+    def make(self, steps: list[Step], lazily: bool = False) -> Results:
+        """The steps' batches, up to the first that fails.
+
+        `lazily` leaves the copying of each batch until it is asked for. It then takes the memory
+        that the last one freed, which is still in the processor's cache.
+        """
+        started, rows = time.perf_counter(), self._dataset._rows
+        rows.context.locality = self._locality
+        runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
+        shared = [self._share(rows, run) for run in runs]
+        made: Iterable[Made] = self._finished(rows, runs, shared)
+        if not lazily or self.runs_python or None in shared:
+            made = list(made)
+        size = sum(read.nbytes for read in shared if read)
+        return Results(made, time.perf_counter() - started, size, *_take_counts(rows))
+
+    def _finished(
+        self, rows: Rows, runs: list[list[Step]], shared: list[SharedRead | None]
+    ) -> Iterator[Made]:
+        plan = self._own_plan if self._replace else None
+        is_plain = not (self.runs_python or self._collate_fn or self._may_pad)
+        for run, read in zip(runs, shared, strict=True):
+            key = self._key(rows, run[0])
+            for step, part in zip_longest(run, read.parts(is_plain) if read else ()):
+                if part and is_plain:
+                    yield Made(part, None, ())
+                    continue
+                reader = StepReader(rows, step, key, plan)
+                try:
+                    batch = (
+                        self._packed(reader, self._pack)
+                        if self._pack
+                        else self._batch(reader, part)
+                    )
+                except Exception as error:
+                    yield Made(None, error, reader.bad)
+                    return
+                yield Made(batch, None, reader.bad)
+                del batch
+
+    def _share(self, rows: Rows, steps: list[Step]) -> SharedRead | None:
+        if len(steps) == 1 or not self._together:
+            return None
+        try:
+            shared = SharedRead(rows, steps, self._key(rows, steps[0]))
+        except UNREADABLE:
+            return None
+        self._together = shared.is_uniform
+        return shared if self._together else None
+
+    def _batch(self, reader: StepReader, shared: Columns | None) -> Any:
+        rows, step, columns = reader.rows, reader.step, shared or reader.columns()
+        if self._may_pad:
+            columns["is_padding"] = np.full(len(step.positions), step.is_padding)
+        if not self.runs_python:
+            if isinstance(self._collate_fn, TrimPadding):
+                columns = self._collate_fn.trim(columns)
+            return collate.to_batch(columns, rows.tensor_names)
+        with self._seeded(step):
+            items = reader.items(columns, self._transform)
+            if not self._collate_fn and any(item is None for item in items):
+                raise UsageError("The transform returned None. Return the row, or what to batch.")
+            batch = self._collate_fn(items) if self._collate_fn else collate.collate(items, columns)
+        if self._may_pad and isinstance(batch, dict) and not self._collate_fn:
+            batch.setdefault("is_padding", torch.full((len(items),), step.is_padding))
+        return batch
+
+    def _packed(self, reader: StepReader, rule: Pack) -> Any:
+        rows, step, columns = reader.rows, reader.step, reader.columns()
+        assert step.documents is not None
+        ids = rows.manifest.numbers(step.positions, "sample_id")
+        with self._seeded(step) if self.runs_python else nullcontext():
+            if self._transform is not None:
+                lists = [
+                    collate.to_array(item[rule.column])
+                    for item in reader.items(columns, self._transform)
+                ]
+            else:
+                lists = as_list(columns[rule.column])
+            replaced = np.isin(step.positions, [position for position, _ in reader.bad])
+            packed = pack(
+                lists,
+                step.documents,
+                rule,
+                ids,
+                replaced,
+                lambda at: rows.where(int(step.positions[at])),
+            )
+            if self._may_pad:
+                packed["is_padding"] = np.full(step.documents.sequences, step.is_padding)
+            batch = collate.to_batch(packed, ())
+            return self._collate_fn(as_sequences(batch)) if self._collate_fn else batch
+
+    def _key(self, rows: Rows, step: Step) -> int:
+        return picks_key(self._options.seed, step.epoch) if rows.follows_references else 0
+
+    def _own_plan(self) -> Plan:
+        """A worker makes its own when it first needs a substitute."""
+        self._plan = self._plan or Plan(self._dataset._rows.manifest, self._options)
+        return self._plan
+
+    def _seeded(self, step: Step) -> AbstractContextManager[None]:
+        return seeded(
+            key_from(self._options.seed, step.epoch, step.number, self._rank, "transform")
+        )
+
+
+def _take_counts(rows: Rows) -> tuple[int, int]:
+    """The cache's hits and misses since they were last taken."""
+    context = rows.context
+    hits, misses = context.cache_hits, context.cache_misses
+    context.cache_hits -= hits
+    context.cache_misses -= misses
+    return hits, misses
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators for one batch, and leave the training loop's as they were."""
+    generator = torch.default_generator
+    before = random.getstate(), np.random.get_state(), generator.get_state()
+    random.seed(seed)
+    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        generator.set_state(before[2])

@@ -1,0 +1,77 @@
+"""One look-up for several steps. Its fixed cost would dominate each small batch."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders import collate
+from loaders.arrays.columns import Column, Pending
+from loaders.errors import ShardcatError
+from loaders.order.plan import Step
+from loaders.read.local import RECHECK_SECONDS
+from loaders.read.manifest_reader import Rows
+
+UNREADABLE = ShardcatError, OSError, ValueError, OverflowError
+"""A step that meets one of these is read on its own, which retries or names the row."""
+
+_split: Any = torch.split_with_sizes_copy  # Its stub says that it returns nothing.
+_LONERS = frozenset({type(None), int, float, bool})
+
+
+class SharedRead:
+    def __init__(self, rows: Rows, steps: list[Step], key: int) -> None:
+        self._expires = time.monotonic() + RECHECK_SECONDS
+        self._tensor_names = rows.tensor_names
+        self._sizes = [len(step.positions) for step in steps]
+        self._columns = rows.find(np.concatenate([step.positions for step in steps]), key)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(c.nbytes for c in self._columns.values() if not isinstance(c, list))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether each step gets what it would alone. A null in one changes a column's form."""
+        lists = (column for column in self._columns.values() if isinstance(column, list))
+        return all(_LONERS.isdisjoint(map(type, column)) for column in lists)
+
+    def parts(self, as_batches: bool) -> Iterator[dict[str, Any]]:
+        """Each step's columns or finished batch, until the rest must be read on their own."""
+        edges = list(accumulate(self._sizes, initial=0))
+        spans = list(map(slice, edges, edges[1:]))
+        finish = collate.batched if as_batches else _unchanged
+        pieces: list[Iterable[Any]] = []
+        pending = []
+        for name, column in self._columns.items():
+            is_tensor = name in self._tensor_names
+            if isinstance(column, Pending):
+                pending.append((name, column.copy, is_tensor))
+                starts, ends = (map(a.__getitem__, spans) for a in (column.starts, column.ends))
+                pieces.append(zip(starts, ends, strict=True))
+            elif as_batches and isinstance(column, np.ndarray):
+                # Copies, so that a batch that is kept does not hold its neighbours.
+                pieces.append(_split(collate.to_tensor(column), self._sizes))
+            else:
+                pieces.append([finish(column[rows].copy(), is_tensor) for rows in spans])
+        names = list(self._columns)
+        parts = deque(map(dict, map(zip, repeat(names), zip(*pieces, strict=True))))
+        while parts:
+            # After a pause the files must be looked at again, as they may have been rewritten.
+            if pending and time.monotonic() > self._expires:
+                return
+            part = parts.popleft()
+            try:
+                for name, copy, is_tensor in pending:
+                    part[name] = finish(copy(*part[name]), is_tensor)
+            except UNREADABLE:
+                return
+            yield part
+
+
+def _unchanged(column: Column, is_tensor: bool) -> Column:
+    return column

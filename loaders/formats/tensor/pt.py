@@ -1,0 +1,130 @@
+"""`torch.save` files: a tensor, or a tuple or dict of them. A row is an index into dimension 0.
+
+They are loaded with `weights_only`, so no code in them runs.
+"""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from errno import EINVAL
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import settings
+from loaders.arrays.columns import BFLOAT16, Array
+from loaders.errors import ShardcatError, listed, reason
+from loaders.formats import compression
+from loaders.formats.base import Chunk, Fields, File
+from loaders.formats.tensor.arrays import array_batches, scan_arrays, single_array
+
+SUFFIXES: tuple[str, ...] = (".pt", ".pth")
+
+_MOST_UNNAMED = 16
+
+
+def scan(file: File) -> Iterator[Chunk]:
+    arrays = _arrays(file)
+    for chunk in scan_arrays(file, arrays):
+        tensors = (name for name, array in arrays.items() if array.dtype.kind != "U")
+        chunk.kinds |= dict.fromkeys(tensors, "tensor")
+        yield chunk
+
+
+def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    return array_batches(_arrays(file), fields)
+
+
+def _load(file: File) -> Any:
+    import torch
+
+    with compression.open_content(file.path) as content:
+        try:
+            mappable = not compression.is_compressed(file.path) and zipfile.is_zipfile(content)
+            if mappable:
+                with zipfile.ZipFile(content) as archive:
+                    members = archive.infolist()
+                size = sum(member.file_size for member in members)
+                stored = sum(member.compress_size for member in members)
+                settings.check_unpacked(file.path, size, stored, settings.STREAM_GRACE)
+                mappable = not any(member.compress_type for member in members)
+            file.layout.cached |= not mappable
+            content.seek(0)
+            with warnings.catch_warnings(action="ignore"):
+                source = f"/dev/fd/{content.fileno()}" if mappable else content
+                return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
+        except pickle.UnpicklingError as error:
+            culprit = re.search(r"GLOBAL ([\w.]+)", str(error))
+            raise file.bad(
+                f"holds {culprit[1] if culprit else 'something other than tensors'}, "
+                "which only unpickling could load",
+                "Save plain tensors, in a tuple or a dict.",
+            ) from None
+        except Exception as error:  # torch's unpickler raises all sorts on damaged bytes.
+            if isinstance(error, ShardcatError) or getattr(error, "errno", None) not in (
+                None,
+                EINVAL,
+            ):
+                raise
+            raise file.bad(f"is not a whole torch.save file ({reason(error)})") from error
+
+
+def _arrays(file: File) -> dict[str, Array]:
+    loaded, names = _load(file), file.options.columns
+    if isinstance(loaded, tuple | list):
+        if not names and isinstance(loaded, list) and any(type(item) is dict for item in loaded):
+            raise file.bad("holds a list of dicts", "Stack its samples into one dict of tensors.")
+        if len(names) != len(loaded) and (names or len(loaded) > _MOST_UNNAMED):
+            raise file.bad(
+                f"holds {len(loaded):,} items, but --columns names {len(names)}",
+                "Each item is a column: name them all, or stack samples into one tensor.",
+            )
+        loaded = dict(
+            zip(names or (f"item_{at}" for at in range(len(loaded))), loaded, strict=True)
+        )
+    elif not isinstance(loaded, dict):
+        return single_array(file, _as_array(file, "its value", loaded))
+    every = {name: _as_array(file, repr(name), value) for name, value in _leaves(loaded, "")}
+    arrays = {name: array for name, array in every.items() if array.ndim}
+    if len({len(array) for array in arrays.values()}) != 1:
+        sizes = listed(f"{name} has {len(array):,}" for name, array in arrays.items())
+        raise file.bad(
+            f"has no one number of rows ({sizes or 'it holds no tensor'})",
+            "Save tensors that agree in their first dimension.",
+        )
+    if single := [repr(name) for name in every if name not in arrays]:
+        file.warnings.append(
+            f"In {file.path}, {listed(single)} left out: not a value for each row."
+        )
+    return arrays
+
+
+def _leaves(tree: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _as_array(file: File, what: str, value: Any) -> Array:
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        kinds = set(map(type, value)) if isinstance(value, list | tuple) else None
+        if kinds is None or (len(kinds) == 1 and kinds <= {str, int, float, bool}):
+            return np.asarray(value)
+        raise file.bad(f"holds {what} as a list of unlike values", "Save it as one padded tensor.")
+    tensor = value.detach().resolve_conj().resolve_neg()
+    try:
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(BFLOAT16)
+        return tensor.numpy()
+    except (TypeError, RuntimeError) as error:
+        raise file.bad(
+            f"holds {what} as {tensor.layout} {tensor.dtype}",
+            "Save a dense tensor of a usual dtype.",
+        ) from error

@@ -1,0 +1,109 @@
+"""Cut a text file into lines, a block at a time."""
+
+import codecs
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO, cast
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import settings
+from loaders.arrays.columns import Ints
+from loaders.formats import compression
+from loaders.formats.base import File
+
+_BLOCK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Consecutive lines that are not empty, without their endings."""
+
+    texts: list[bytes]
+    offsets: Ints
+    lengths: Ints
+    numbers: Ints
+    """As an editor counts them: from 1, with the empty ones."""
+
+    def take(self, places: Sequence[int]) -> "Lines":
+        kept = list(places)
+        texts = [self.texts[at] for at in kept]
+        return Lines(texts, self.offsets[kept], self.lengths[kept], self.numbers[kept])
+
+    def without_blanks(self) -> "Lines":
+        if not any(map(bytes.isspace, self.texts)):
+            return self
+        return self.take([at for at, text in enumerate(self.texts) if not text.isspace()])
+
+
+@contextmanager
+def open_utf8(file: File) -> Iterator[tuple[BinaryIO, int]]:
+    """The text as UTF-8 past any byte-order mark, and that mark's length.
+
+    The layout is marked as cached unless offsets in the stream are offsets in the file.
+    """
+    with compression.open_stream(file.path) as stream:
+        head = _peek(stream)[:256]
+        marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+        utf16 = head.startswith(marks) and not head.startswith(codecs.BOM_UTF32_LE)
+        # Zero bytes are valid UTF-8, so wider encodings would pass for it.
+        if not utf16 and 4 * head.count(0) > len(head):
+            raise file.bad(
+                "is not UTF-8; it may be UTF-16 with no byte-order mark, UTF-32, or no text",
+                "Save the file as UTF-8.",
+            )
+        file.layout.cached |= utf16 or compression.is_compressed(file.path)
+        if utf16:
+            recoded = pa.transcoding_input_stream(pa.input_stream(stream), "utf-16", "utf-8")
+            yield io.BufferedReader(recoded), 0
+        else:
+            yield stream, len(stream.read(3)) if head.startswith(codecs.BOM_UTF8) else 0
+
+
+def read_lines(file: File) -> Iterator[Lines]:
+    """Lines end with LF or CRLF, or all with CR. The last one needs no ending."""
+    longest = settings.LINE.value
+    with open_utf8(file) as (stream, offset):
+        number = 1
+        for block in _blocks(stream, longest + 2):
+            data = np.frombuffer(block, np.uint8)
+            ends = np.flatnonzero(data == 10)
+            if block[-1] != 10:
+                ends = np.append(ends, len(block))
+            starts = np.concatenate([[0], ends[:-1] + 1])
+            ends -= (data[ends - 1] == 13) & (ends > starts)
+            lengths = ends - starts
+            if lengths.max() > longest:
+                raise settings.LINE.refusal(f"{file.path} line {number + int(lengths.argmax()):,}")
+            kept = np.flatnonzero(lengths)
+            spans = zip(starts[kept].tolist(), ends[kept].tolist(), strict=True)
+            texts = [block[start:end] for start, end in spans]
+            yield Lines(texts, starts[kept] + offset, lengths[kept], kept + number)
+            offset += len(block)
+            number += len(ends)
+
+
+def _blocks(stream: BinaryIO, most: int) -> Iterator[bytes]:
+    """Runs of whole lines, except that a line is cut once it is past `most` bytes."""
+    block = stream.read(_BLOCK_BYTES)
+    cr_alone = b"\n" not in block and b"\r" in block[:-1]
+    while block:
+        if cr_alone:
+            yield (block + _through_cr(stream, most)).replace(b"\r", b"\n")
+        else:
+            yield block + stream.readline(most)
+        block = stream.read(_BLOCK_BYTES)
+
+
+def _through_cr(stream: BinaryIO, most: int) -> bytes:
+    line = bytearray()
+    while len(line) < most and not line.endswith(b"\r") and (ahead := _peek(stream)):
+        line += stream.read(ahead.find(b"\r") + 1 or len(ahead))
+    return bytes(line)
+
+
+def _peek(stream: BinaryIO) -> bytes:
+    return cast(io.BufferedReader, stream).peek()

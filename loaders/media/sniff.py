@@ -1,0 +1,45 @@
+"""Tell images from other bytes, without importing a decoder."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from loaders.arrays.columns import is_bytes, is_list
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
+)
+
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
+    rb"|P[1-6]\s+(#|\d+\s+\d)|\0\0\0\x0cjP  |....ftypavi[fs]",
+    re.DOTALL,
+)
+
+
+def is_image(value: Any) -> bool:
+    """For bytes, a Hugging Face `{bytes, path}` pair, or a list of either."""
+    if isinstance(value, list):
+        return bool(value) and is_image(value[0])
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        if value["bytes"] is None:
+            return str(value["path"]).lower().endswith(IMAGE_SUFFIXES)
+        value = value["bytes"]
+    return isinstance(value, bytes) and _MAGIC.match(value) is not None
+
+
+def are_images(values: Iterable[Any]) -> bool | None:
+    """Whether a column holds images, allowing for some broken ones. None if all are empty."""
+    votes = [is_image(value) for value in values if value not in (None, [])]
+    return 4 * sum(votes) >= len(votes) if votes else None
+
+
+def may_be_image(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return may_be_image(kind.storage_type)
+    if is_list(kind) or pa.types.is_dictionary(kind):
+        return may_be_image(kind.value_type)
+    return is_bytes(kind) or (pa.types.is_struct(kind) and set(kind.names) == {"bytes", "path"})

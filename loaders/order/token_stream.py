@@ -1,0 +1,86 @@
+"""An epoch's rows as one stream of tokens, and which rows lie under some sequences of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from loaders.arrays.columns import Array, Ints
+from loaders.errors import ShardcatError
+from loaders.manifest.file import Manifest
+from loaders.order.indexes import cached_arrays, lengths_of
+from loaders.order.rules import Options, Pack
+
+_MARK_ROWS = 4096
+_PASS_ROWS = 16 * _MARK_ROWS
+
+
+@dataclass(frozen=True, slots=True)
+class Documents:
+    """`sequences` sequences hold these rows end to end, less the first `skip` tokens."""
+
+    lengths: Ints
+    skip: int
+    sequences: int
+
+
+class TokenStream:
+    """A running total every few thousand rows, made once an epoch, locates any token."""
+
+    def __init__(
+        self, manifest: Manifest, rule: Pack, options: Options, order: Callable[[int, Ints], Ints]
+    ) -> None:
+        self._manifest, self._length = manifest, rule.length
+        self._options, self._order = options, order
+        own = f"{rule.column}_length"
+        self._column = own if own in manifest.carried else "tokens"
+        self._marks = lru_cache(1)(self._make_marks)
+        self._stretch = lru_cache(2)(self._make_stretch)
+        self.tokens = int(self._totals("unshuffled", lambda places: places)[-1])
+        if not self.tokens:
+            raise ShardcatError(
+                f"{manifest.path} has no tokens to pack. Check its {self._column!r}."
+            )
+
+    def sequences(self, whole_only: bool) -> int:
+        return self.tokens // self._length if whole_only else -(-self.tokens // self._length)
+
+    def documents(self, epoch: int, first: int, count: int) -> tuple[Ints, Documents]:
+        """The positions of the rows under `count` sequences from `first`, and how they lie."""
+        begin, end = first * self._length, min((first + count) * self._length, self.tokens)
+        low, high = self._marks(epoch).searchsorted([begin, end - 1], "right").tolist()
+        parts = []
+        for mark in range(low - 1, high):
+            positions, lengths, ends = self._stretch(epoch, mark)
+            a, b = ends.searchsorted([begin, end - 1], "right").tolist()
+            parts.append((positions[a : b + 1], lengths[a : b + 1], ends[a : b + 1]))
+        positions, lengths, ends = map(np.concatenate, zip(*parts, strict=True))
+        filled = lengths > 0
+        return positions[filled], Documents(
+            lengths[filled], begin - int(ends[0] - lengths[0]), count
+        )
+
+    def _totals(self, name: object, order: Callable[[Ints], Ints]) -> Array:
+        def build() -> dict[str, Array]:
+            sums, rows = [np.zeros(1, np.int64)], len(self._manifest)
+            for start in range(0, rows, _PASS_ROWS):
+                lengths = self._lengths(order(np.arange(start, min(start + _PASS_ROWS, rows))))
+                sums.append(np.add.reduceat(lengths, np.arange(0, len(lengths), _MARK_ROWS)))
+            return {"marks": np.cumsum(np.concatenate(sums))}
+
+        return cached_arrays(self._manifest, ("marks", self._column, name), build)["marks"]
+
+    def _make_marks(self, epoch: int) -> Array:
+        shuffle = self._options.shuffle
+        name = (shuffle, self._options.seed, epoch) if shuffle else "unshuffled"
+        return self._totals(name, lambda places: self._order(epoch, places))
+
+    def _make_stretch(self, epoch: int, mark: int) -> tuple[Ints, Ints, Ints]:
+        places = np.arange(mark * _MARK_ROWS, min((mark + 1) * _MARK_ROWS, len(self._manifest)))
+        positions = self._order(epoch, places)
+        lengths = self._lengths(positions)
+        return positions, lengths, self._marks(epoch)[mark] + np.cumsum(lengths)
+
+    def _lengths(self, positions: Ints) -> Ints:
+        return lengths_of(self._manifest, positions, self._column, "Pack")

@@ -1,0 +1,1 @@
+"""From the locations of samples to their columns."""

@@ -1,0 +1,98 @@
+"""The files behind a list of shards: where each is, and how it is read."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaders import formats
+from loaders.arrays.columns import Array, Ints
+from loaders.formats.base import File, Layout, Options
+from loaders.manifest.file import Manifest, shard_positions
+from loaders.manifest.header import DatasetInfo
+from loaders.read.shard_file import Entry
+from loaders.storage import Stamp, paths
+
+
+def _among(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
+    if not names:
+        return np.zeros(len(column), bool)
+    found: Array = pc.is_in(column, pa.array(names, column.type)).to_numpy()
+    return found
+
+
+class FileSet:
+    """The `files` of an inventory by index. Their pieces are numbered across all of them."""
+
+    def __init__(
+        self,
+        shards: pa.Table,
+        files: pa.Table,
+        datasets: Sequence[DatasetInfo],
+        roots: Mapping[str, str],
+    ) -> None:
+        self.table = files.combine_chunks()
+        self._roots = roots
+        self._options = {dataset.name: dataset.options for dataset in datasets}
+        self.shard_of: Ints = shard_positions(shards)[files["shard_id"].to_numpy()]
+        self._datasets = shards["dataset"].combine_chunks()
+        self._shard_count = shards.num_rows
+        self.rows: Ints = shards["rows"].to_numpy()[self.shard_of].astype(np.int64)
+        self._entries: dict[int, Entry] = {}
+        uses = (
+            shards[name].to_numpy()
+            for name in ("selected", "referenced")
+            if name in shards.schema.names
+        )
+        self.uses: Ints = sum(uses, np.zeros(shards.num_rows, np.int64))[self.shard_of]
+        """How many rows a manifest takes from each file."""
+        self.remote = _among(files["root"], [n for n, path in roots.items() if paths.is_url(path)])
+        # Of a remote file, only records can be fetched on their own. All else is copied.
+        copied = self.remote & ~_among(files["format"], formats.BY_OFFSET)
+        self.cached: Array = files["cached"].to_numpy() | copied
+        self.cache_bytes: Ints = np.maximum(
+            files["cache_bytes"].to_numpy(), copied * files["size"].to_numpy()
+        )
+        pieces = self.table["pieces"].combine_chunks()
+        self.piece_counts: Ints = np.diff(pieces.offsets.to_numpy()).astype(np.int64)
+        self.first_piece: Ints = np.cumsum(self.piece_counts) - self.piece_counts
+        self.piece_file: Ints = np.repeat(np.arange(files.num_rows), self.piece_counts)
+        self.piece_row: Ints = pieces.flatten().to_numpy()
+        self._piece_keys: Ints = self.piece_file << 32 | self.piece_row
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "FileSet":
+        return cls(manifest.shards, manifest.files, manifest.header.datasets, manifest.roots)
+
+    def of_part(self, part: str) -> Ints:
+        """For each shard, the index of its file of this part, or -1."""
+        found = np.flatnonzero(self.table["part"].to_numpy() == part)
+        indexes = np.full(self._shard_count, -1, np.int64)
+        indexes[self.shard_of[found]] = found
+        return indexes
+
+    def pieces_of(self, files: Ints, rows: Ints) -> Ints:
+        if len(self.piece_file) == self.table.num_rows:
+            return files
+        return self._piece_keys.searchsorted(files << 32 | rows, "right") - 1
+
+    def entry(self, index: int) -> Entry:
+        if index not in self._entries:
+            (row,) = self.table.slice(index, 1).to_pylist()
+            dataset = self._datasets[self.shard_of[index]].as_py()
+            options = Options() if row["part"] else self._options[dataset]
+            layout = Layout(
+                row["cached"], row["cache_bytes"], row["pieces"], json.loads(row["extra"])
+            )
+            path = paths.resolve(self._roots[row["root"]], row["path"])
+            stamp = Stamp(row["size"], row["mtime_ns"], row["hash"])
+            file = File(path, options, layout)
+            # Files are listed shard by shard, so a shard's first sidecar comes right after it.
+            counted_by = "" if stamp.hash else self.entry(index + 1).file.path
+            rows = int(self.rows[index])
+            self._entries[index] = Entry(
+                file, row["format"], row["root"], stamp, rows, bool(self.cached[index]), counted_by
+            )
+        return self._entries[index]

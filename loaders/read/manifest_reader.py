@@ -1,0 +1,172 @@
+"""The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loaders.arrays.columns import Columns, Found, Ints, as_list
+from loaders.errors import unknown
+from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.header import LABELS, DatasetInfo
+from loaders.media.images import Decoder
+from loaders.order.permutation import key_from
+from loaders.read.file_table import FileSet
+from loaders.read.local import Context
+from loaders.read.references import AsRows, Pick, followers_of, split_names
+from loaders.read.shard_reader import Reader
+
+
+class Rows:
+    """Decides once where each wanted column comes from, then reads them by position.
+
+    Reference columns come as rows, made by `as_rows`. Without that they stay sample ids.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        names: Sequence[str] | None,
+        decoder: Decoder,
+        picks: Mapping[str, Pick] | None = None,
+        as_rows: AsRows | None = None,
+    ) -> None:
+        self.manifest = manifest
+        refs = manifest.header.refs if as_rows else []
+        names, ref_parts = split_names(names, refs)
+        all_datasets = manifest.header.datasets
+        self.context = Context(FileSet.of(manifest))
+        used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
+        datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
+        columns = [column for dataset in datasets for column in dataset.columns]
+        stored = list(dict.fromkeys(column.name for column in columns))
+        self._open_ended = any(dataset.unscanned for dataset in datasets)
+        known = list(dict.fromkeys(["sample_id", *stored, *manifest.carried, *LABELS]))
+        if names is not None:
+            self._check(names, known)
+        wanted = [*stored, *manifest.carried] if names is None else names
+        self.names = list(dict.fromkeys(["sample_id", *wanted]))
+        self._carried = [n for n in self.names if n in manifest.carried and n not in refs]
+        rest = [name for name in self.names[1:] if name not in manifest.carried]
+        self._labels = [name for name in rest if name in LABELS and name not in stored]
+        self._own_source = names is not None and "source" in rest and "source" in stored
+        # A carried column replaces a shard's scalar of the same name, but never its payload.
+        self._payload_in = {
+            name: np.array([_has_payload(dataset, name) for dataset in all_datasets])
+            for name in self._carried
+            if any(_has_payload(dataset, name) for dataset in datasets)
+        }
+        self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
+        self.tensor_names = {c.name for c in columns if c.is_tensor}
+        read = (
+            c for d in all_datasets for c in d.columns if ref_parts or c.name in self.read_names
+        )
+        self.decodes_images = decoder.mode != "bytes" and any(
+            c.kind.startswith("image") for c in read
+        )
+        self._everything = names is None and self._open_ended
+        self._reader = self._make_reader(None if self._everything else self.read_names, decoder)
+
+        self._followers = followers_of(
+            manifest,
+            ref_parts,
+            picks or {},
+            lambda parts: self._make_reader(parts, decoder, "referenced"),
+            as_rows,
+        )
+        self.follows_references = bool(self._followers)
+        types = {(c.name, c.type) for c in columns if c.name in self.read_names}
+        self.has_one_form = (
+            not self._open_ended
+            and len(types) == len(dict(types))
+            and not any(c.varies for c in columns if c.name in self.read_names)
+            and all(follower.has_one_form for follower in self._followers)
+        )
+        """Whether a row's columns and dtypes are the same whichever datasets it is read beside."""
+
+    def _make_reader(
+        self, names: Sequence[str] | None, decoder: Decoder, use: str = "selected"
+    ) -> Reader:
+        manifest = self.manifest
+        codes = np.where(manifest.shards[use].to_numpy() > 0, manifest.dataset_codes, -1)
+        return Reader(self.context, manifest.header.datasets, codes, names, decoder)
+
+    def _check(self, names: Sequence[str], known: list[str]) -> None:
+        if self._open_ended and not set(names) <= set(known):
+            # No scan has listed these shards' columns, so the first row's shard stands in.
+            first = self.manifest.locate(np.arange(min(256, len(self.manifest))))
+            sample = first[np.flatnonzero(first.shards == first.shards[0])]
+            known = [*known, *self._make_reader(None, Decoder("bytes")).read(sample)]
+        for name in names:
+            if name not in known:
+                raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
+
+    def where(self, position: int) -> str:
+        """The row at a position, as messages name it."""
+        at, fileset = self.manifest.locate(np.array([position])), self.context.files
+        return fileset.entry(int(fileset.of_part("")[at.shards[0]])).where(int(at.rows[0]))
+
+    def cache_bytes(self) -> int:
+        """About how much cache one pass over the manifest fills."""
+        fileset, total = self.context.files, 0.0
+        for reader in (self._reader, *(follower.reader for follower in self._followers)):
+            uses = self.manifest.shards["selected" if reader is self._reader else "referenced"]
+            for files, share in reader.cached_files():
+                used = files[files >= 0]
+                touched = np.minimum(1, uses.to_numpy()[files >= 0] / fileset.piece_counts[used])
+                total += share * float(fileset.cache_bytes[used] @ touched)
+        return int(total)
+
+    def one_position_per_piece(self) -> Ints:
+        """Positions that between them touch every cached piece that the manifest reads."""
+        fileset, manifest = self.context.files, self.manifest
+        chosen = np.full(len(fileset.piece_file), -1)
+        routes = [files for files, _ in self._reader.cached_files()]
+        for start in range(0, len(manifest) if routes else 0, 1 << 20):
+            positions = np.arange(start, min(start + (1 << 20), len(manifest)))
+            at = manifest.locate(positions)
+            for files in routes:
+                here = files[at.shards] >= 0
+                chosen[fileset.pieces_of(files[at.shards][here], at.rows[here])] = positions[here]
+        return np.unique(chosen[chosen >= 0])
+
+    def read(self, positions: Ints, key: int = 0) -> Columns:
+        """`key` seeds the random picks among references."""
+        at = self.manifest.locate(positions)
+        return self._completed(self._reader.read(at), positions, at, key)
+
+    def find(self, positions: Ints, key: int) -> dict[str, Found]:
+        """`read`, with some copying left for later. Its errors, then or now, name no row."""
+        at = self.manifest.locate(positions)
+        return self._completed(self._reader.find(at), positions, at, key)
+
+    def _completed(
+        self, found: dict[str, Any], positions: Ints, at: Locations, key: int
+    ) -> dict[str, Any]:
+        """The shards' columns, with those that come from the manifest."""
+        manifest, count = self.manifest, len(positions)
+        carried = manifest.take(positions, self._carried) if self._carried else {}
+        for name, has_payload in self._payload_in.items():
+            own = has_payload[manifest.dataset_codes[at.shards]]
+            if own.all():
+                del carried[name]
+            elif own.any():
+                sides = zip(own.tolist(), as_list(found[name]), as_list(carried[name]), strict=True)
+                carried[name] = [payload if is_own else value for is_own, payload, value in sides]
+        for name in self._labels:
+            codes, labels = manifest.label_codes(name, positions)
+            found[name] = labels[codes].tolist()
+        if self._own_source:
+            codes, labels = manifest.label_codes("source", positions)
+            pairs = zip(as_list(found.get("source", [None] * count)), labels[codes], strict=True)
+            found["source"] = [label if value is None else value for value, label in pairs]
+        found |= carried
+        for follower in self._followers:
+            found[follower.name] = follower.rows(positions, key_from(key, follower.name))
+        found["sample_id"] = at.ids
+        ordered = {name: found[name] if name in found else [None] * count for name in self.names}
+        return ordered | found if self._everything else ordered
+
+
+def _has_payload(dataset: DatasetInfo, name: str) -> bool:
+    return any(column.name == name and column.payload for column in dataset.columns)

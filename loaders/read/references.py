@@ -1,0 +1,143 @@
+"""Follow reference columns: the positives and negatives of a whole batch, in one read."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from loaders.arrays.columns import Column, Columns, Ints, as_list, is_list
+from loaders.errors import UsageError, unknown
+from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.header import LENGTH, OFFSET
+from loaders.order.permutation import key_from, subkeys
+from loaders.read.shard_reader import Reader
+
+AsRows: TypeAlias = Callable[[Columns, Container[str]], list[dict[str, Any]]]
+Parts: TypeAlias = list[str] | None
+"""The columns to read of a referenced row. None is all of them."""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Read only `count` of a list of references: the first, or drawn anew each epoch.
+
+    A shorter list comes whole.
+    """
+
+    count: int
+    random: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int) or self.count < 0:
+            raise UsageError(f"Pick({self.count!r}) needs a whole number, 0 or more.")
+
+
+def picks_key(seed: int, epoch: int) -> int:
+    """What an epoch's random picks are drawn from."""
+    return key_from(seed, epoch, "references")
+
+
+def split_names(
+    names: Sequence[str] | None, refs: Sequence[str]
+) -> tuple[list[str] | None, dict[str, Parts]]:
+    """Take `negatives.image` apart: the row's own columns, and what to read of each reference."""
+    if names is None:
+        return None, dict.fromkeys(refs)
+    own: list[str] = []
+    parts: dict[str, Parts] = {}
+    for name in names:
+        ref = next((ref for ref in refs if name == ref or name.startswith(f"{ref}.")), None)
+        own.append(ref or name)
+        if ref is not None:
+            before = parts.get(ref, [])
+            parts[ref] = None if name == ref or before is None else [*before, name[len(ref) + 1 :]]
+    return own, parts
+
+
+def followers_of(
+    manifest: Manifest,
+    wanted: Mapping[str, Parts],
+    picks: Mapping[str, Pick],
+    reader_of: Callable[[Parts], Reader],
+    as_rows: AsRows | None,
+) -> list["Follower"]:
+    if as_rows is None:
+        return []
+    for name, pick in picks.items():
+        if name not in manifest.header.refs:
+            raise unknown("reference column", name, manifest.path, manifest.header.refs)
+        if not isinstance(pick, Pick) or not is_list(manifest.schema.field(name).type):
+            raise UsageError(f"refs[{name!r}] must be a loaders.Pick, for a list of references.")
+    return [
+        Follower(manifest, name, parts, picks.get(name), reader_of(parts), as_rows)
+        for name, parts in wanted.items()
+    ]
+
+
+class Follower:
+    """Reads the rows that one reference column points at."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        name: str,
+        parts: Parts,
+        pick: Pick | None,
+        reader: Reader,
+        as_rows: AsRows,
+    ) -> None:
+        self.manifest, self.name, self.pick, self.reader = manifest, name, pick, reader
+        self._parts, self._as_rows = parts or [], as_rows
+        codes = np.unique(manifest.dataset_codes[manifest.shards["referenced"].to_numpy() > 0])
+        datasets = [manifest.header.datasets[code] for code in codes]
+        columns = [column for dataset in datasets for column in dataset.columns]
+        known = ["sample_id", *dict.fromkeys(column.name for column in columns)]
+        open_ended = any(dataset.unscanned for dataset in datasets)
+        for part in self._parts:
+            if datasets and part not in known and not open_ended:
+                raise unknown("column", part, f"What {name!r} points at", known)
+        self._tensor_names = {c.name for c in columns if c.is_tensor}
+        self.has_one_form = (
+            len(datasets) < 2 and not open_ended and not any(c.varies for c in columns)
+        )
+
+    def rows(self, positions: Ints, key: int) -> list[Any]:
+        """For each position a row, None or a list of rows. `key` seeds a random pick."""
+        names = [self.name, f"{OFFSET}:{self.name}", f"{LENGTH}:{self.name}"]
+        stored: Columns = self.manifest.take(
+            positions, [n for n in names if n in self.manifest.schema.names]
+        )
+        counts, ids = _flattened(stored[self.name])
+        kept = self._picked(counts, positions, key)
+        locators = [
+            _flattened(stored[name])[1][kept] if name in stored else None for name in names[1:]
+        ]
+        found = self._read(self.manifest.locations(ids[kept], *locators)) if len(kept) else []
+        counts = np.minimum(counts, self.pick.count) if self.pick else counts
+        lists = [found[start:end] for start, end in pairwise([0, *np.cumsum(counts).tolist()])]
+        if is_list(self.manifest.schema.field(self.name).type):
+            return lists
+        return [rows[0] if rows else None for rows in lists]
+
+    def _read(self, at: Locations) -> list[dict[str, Any]]:
+        ids: Columns = {"sample_id": at.ids}
+        absent: Columns = {part: [None] * len(at) for part in self._parts}
+        return self._as_rows(ids | absent | self.reader.read(at) | ids, self._tensor_names)
+
+    def _picked(self, counts: Ints, positions: Ints, key: int) -> Ints:
+        owners = np.repeat(np.arange(len(counts)), counts)
+        places = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        order = np.arange(len(owners))
+        if self.pick and self.pick.random:
+            order = np.lexsort((subkeys(subkeys(key, positions)[owners], places), owners))
+        return order[places < self.pick.count] if self.pick else order
+
+
+def _flattened(column: Column) -> tuple[Ints, Ints]:
+    """How many values each row has, and all of them end to end."""
+    if isinstance(column, np.ndarray):
+        return np.full(len(column), column[0].size), column.reshape(-1).astype(np.int64)
+    lists = [np.zeros(0, np.int64) if v is None else np.atleast_1d(v) for v in as_list(column)]
+    return np.array(list(map(len, lists))), np.concatenate(lists).astype(np.int64)

@@ -1,0 +1,138 @@
+"""One file as it was indexed: whether it is still the same, and its rows as Arrow."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+
+from loaders import formats, storage
+from loaders.errors import ShardcatError
+from loaders.formats.base import Fields, File, RecordFormat
+from loaders.storage import Stamp, objects, paths, reading
+from loaders.storage.cache import Cache
+from loaders.storage.stores import Version
+
+_REBUILD = "Run `catalog build` again and remake the manifest, or restore the file."
+_CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One shard or sidecar, as it was indexed."""
+
+    file: File
+    format: str
+    root: str
+    stamp: Stamp
+    rows: int
+    cached: bool
+    counted_by: str = ""
+    """For a shard that was never opened: the sidecar that its row count is from."""
+
+    def check(self, cache: Cache, trust_time: bool = True) -> Stamp:
+        """Refuse a file that is not the one indexed. Returns its present size and time."""
+        with reading(self.file.path, self.format):
+            return self._check(cache, trust_time)
+
+    def _check(self, cache: Cache, trust_time: bool) -> Stamp:
+        path, then = self.file.path, self.stamp
+        if self.format == "images" and paths.is_url(path):
+            return self._check_folder(trust_time)  # A store has no folders to look up.
+        try:
+            now = storage.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise ShardcatError(
+                f"{path} is missing. If the data has moved, pass "
+                f"roots={{{self.root!r}: '/its/new/folder'}}; otherwise restore the file."
+            ) from None
+        if self.format == "images":
+            return self._check_folder(trust_time)
+
+        def same_hash() -> bool:
+            is_tag = then.hash.startswith(storage.TAGGED)
+            if is_tag and not paths.is_url(path):
+                return storage.has_tag(path, then.hash.removeprefix(storage.TAGGED))
+            return storage.stamp(path, not is_tag).hash == then.hash
+
+        if now.size != then.size:
+            raise self._changed(f"it had {then.size:,} bytes and has {now.size:,}")
+        if not then.hash:
+            if not now.looks_like(then):
+                raise self._changed("it has a new modification time")
+        elif not trust_time:
+            if not same_hash():
+                hidden = ", though not its time, so `touch` it" if now.looks_like(then) else ""
+                raise self._changed(f"its content differs{hidden}")
+        elif not now.looks_like(then) and not cache.once(
+            storage.digest(path, now, then), same_hash
+        ):
+            by_tag = then.hash.startswith(storage.TAGGED)
+            raise self._changed("it does not match its ETag" if by_tag else "its content differs")
+        return now
+
+    def _check_folder(self, trust_time: bool) -> Stamp:
+        """Each image is checked as it is read, so only a full check needs to look at them now."""
+        if not trust_time:
+            module = formats.get(self.format)
+            assert isinstance(module, RecordFormat)
+            for batch in module.batches(self.file, 0, None):
+                for record in batch[0].to_pylist():
+                    module.parse(record, None, self.file)
+        return self.stamp
+
+    def remote_version(self, cache: Cache) -> Version:
+        """The version of an object, checked to be the one indexed."""
+        with objects.remembering():
+            self.check(cache)
+            return objects.head(self.file.path)
+
+    def where(self, row: int) -> str:
+        """A row, as messages name it."""
+        if self.format == "images":
+            return os.path.join(self.file.path, list(self.file.layout.extra["images"])[row])
+        return f"{self.file.path} row {row:,}"
+
+    def _changed(self, how: str) -> ShardcatError:
+        return ShardcatError(
+            f"{self.file.path} has changed since it was indexed: {how}. {_REBUILD}"
+        )
+
+    def piece_batches(self, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+        """A piece as its format gives it, with the row count checked."""
+        first, end = [*self.file.layout.pieces, self.rows][piece : piece + 2]
+        rows = 0
+        with reading(self.file.path, self.format):
+            for batch in formats.get(self.format).batches(self.file, piece, fields):
+                rows += batch.num_rows
+                if rows <= end - first:
+                    yield batch
+        if rows != end - first:
+            by = "the index says" if self.stamp.hash else f"its sidecar {self.counted_by} has"
+            raise ShardcatError(
+                f"{self.file.path} has {rows:,} rows but {by} {end - first:,}. {_REBUILD}"
+            )
+
+    def open_piece(
+        self, piece: int, fields: Fields, cache: Cache
+    ) -> tuple[list[pa.RecordBatch], int, bool]:
+        """A piece's mapped batches, the cache bytes they pin, and whether it was ready to map."""
+        with objects.remembering():  # So the version of an object that is read is the one checked.
+            return self._open_piece(piece, fields, cache)
+
+    def _open_piece(
+        self, piece: int, fields: Fields, cache: Cache
+    ) -> tuple[list[pa.RecordBatch], int, bool]:
+        now, file = self.check(cache), self.file
+        if not self.cached:
+            return list(self.piece_batches(piece, fields)), 0, True
+        content = (file.path, now, self.stamp.hash, self.rows)
+        cut = (self.format, file.options, file.layout.pieces, piece)
+        key = storage.digest(_CACHE_VERSION, content, cut)
+        # A copy of all columns serves for any of them.
+        if fields is not None and not cache.has(key):
+            return cache.batches(
+                storage.digest(key, sorted(fields)), partial(self.piece_batches, piece, fields)
+            )
+        return cache.batches(key, partial(self.piece_batches, piece, None))

@@ -1,0 +1,35 @@
+"""Disks, buckets and the cache. Every byte of a shard comes through the functions named here."""
+
+from loaders.storage.files import (
+    TAGGED,
+    WHOLE_HASH_BYTES,
+    Stamp,
+    digest,
+    exists,
+    has_tag,
+    is_file,
+    map_file,
+    open_file,
+    open_local,
+    read_range,
+    reading,
+    stamp,
+    stat,
+)
+
+__all__ = [
+    "TAGGED",
+    "WHOLE_HASH_BYTES",
+    "Stamp",
+    "digest",
+    "exists",
+    "has_tag",
+    "is_file",
+    "map_file",
+    "open_file",
+    "open_local",
+    "read_range",
+    "reading",
+    "stamp",
+    "stat",
+]

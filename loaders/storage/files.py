@@ -1,0 +1,157 @@
+"""The seam that every byte of a shard comes through, and the stamps that detect change."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import pyarrow as pa
+import xxhash
+
+from loaders.errors import ShardcatError, UnreadableError, reason
+from loaders.storage import objects
+from loaders.storage.paths import is_url
+from loaders.storage.scratch import scratch_folder
+
+WHOLE_HASH_BYTES = 8 << 20
+TAGGED = "etag:"
+"""Starts the hash of an object, which is its store's tag."""
+
+# The part sizes of the AWS tools, obstore, MinIO, pyarrow, s3cmd, s5cmd and others.
+_UPLOAD_PARTS = tuple(size << 20 for size in (8, 5, 16, 10, 15, 50, 32, 64, 100, 128))
+_SAMPLES = 64
+_SAMPLE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What a file was when it was indexed. `hash` is empty if it was never opened."""
+
+    size: int
+    mtime_ns: int
+    hash: str = ""
+
+    def looks_like(self, other: "Stamp") -> bool:
+        return (self.size, self.mtime_ns) == (other.size, other.mtime_ns)
+
+
+def stat(path: str) -> Stamp:
+    """Size and time, without opening the file."""
+    if is_url(path):
+        # Times in stores are too coarse to go by, so a number from the tag stands in.
+        version = objects.head(path)
+        return Stamp(version.size, xxhash.xxh3_64_intdigest(version.tag.encode()) >> 1)
+    status = os.stat(path)
+    return Stamp(status.st_size, status.st_mtime_ns)
+
+
+def stamp(path: str, by_content: bool = False) -> Stamp:
+    """Size, time and a hash: of all of a small file, and of evenly spread blocks of a large one.
+
+    An object's tag serves as its hash, unless `by_content`.
+    """
+    if is_url(path) and not by_content:
+        with objects.remembering():
+            return replace(stat(path), hash=TAGGED + objects.head(path).tag)
+    now = stat(path)
+    digest = xxhash.xxh3_128(str(now.size).encode())
+    with open_file(path) as file:
+        if now.size <= WHOLE_HASH_BYTES:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        else:
+            for sample in range(_SAMPLES):
+                file.seek((now.size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return Stamp(now.size, now.mtime_ns, digest.hexdigest())
+
+
+def has_tag(path: str, tag: str) -> bool:
+    """Whether a local file is a copy of the object with this ETag. It reads the whole file.
+
+    S3 gives the MD5 of the content, or the MD5 of its parts' MD5s and their number.
+    """
+    md5, _, count = tag.partition("-")
+    content = memoryview(map_file(path))
+    if not count:
+        return _md5(content).hex() == md5
+    cuts = (range(0, len(content), size) for size in _UPLOAD_PARTS)
+    return any(
+        _md5(b"".join(_md5(content[at : at + cut.step]) for at in cut)).hex() == md5
+        for cut in cuts
+        if str(len(cut)) == count
+    )
+
+
+def _md5(content: bytes | memoryview) -> bytes:
+    return hashlib.md5(content, usedforsecurity=False).digest()
+
+
+def digest(*parts: object) -> str:
+    """A short name for these plain values."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def is_file(path: str) -> bool:
+    if not is_url(path):
+        return os.path.isfile(path)
+    try:
+        return bool(objects.head(path))
+    except FileNotFoundError:
+        return False
+
+
+def exists(path: str) -> bool:
+    """Whether it is a file or a folder."""
+    return bool(is_file(path) or objects.below(path)) if is_url(path) else os.path.exists(path)
+
+
+def open_file(path: str) -> BinaryIO:
+    return (
+        io.BufferedReader(objects.RangeFile(path, _SAMPLE_BYTES))
+        if is_url(path)
+        else open(path, "rb")
+    )
+
+
+def open_local(path: str) -> BinaryIO:
+    """A file that has a descriptor: the file itself, or a copy of an object."""
+    return objects.download(path, scratch_folder()) if is_url(path) else open(path, "rb")
+
+
+def map_file(path: str) -> pa.Buffer:
+    """The file as read-only memory. Unlike Python's mmap, this keeps no descriptor open."""
+    if is_url(path):
+        with open_local(path) as copy:
+            return map_file(f"/dev/fd/{copy.fileno()}")
+    with pa.memory_map(path) as file:
+        return file.read_buffer()
+
+
+def read_range(path: str, offset: int, length: int) -> bytes:
+    if is_url(path):
+        return objects.get(path, objects.head(path), offset, offset + length)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, length, offset)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def reading(path: str, format_name: str) -> Iterator[None]:
+    """Turn another library's complaint about a file's content into an error that names it."""
+    try:
+        yield
+    except (OSError, ValueError, EOFError, pa.ArrowException) as error:
+        if isinstance(error, ShardcatError):
+            raise
+        if getattr(error, "errno", None):
+            what = "the URL and the store" if is_url(path) else "the file and its disk"
+            raise UnreadableError(f"Cannot read {path}: {reason(error)}. Check {what}.") from error
+        raise ShardcatError(
+            f"{path} cannot be read as {format_name}: {reason(error)}. Repair or replace the file."
+        ) from error
