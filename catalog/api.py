@@ -9,24 +9,25 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 import pyarrow as pa
 
-from catalog import joined, manifests, querying, records, store
 from catalog.annotate.recipes import choose_recipe
 from catalog.annotate.run import AnnotateReport, annotate
-from catalog.build import BuildReport, build
-from catalog.caching import cache_command
-from catalog.cluster import cluster_or_workers
-from catalog.commit import remove_dataset
-from catalog.manifests import ManifestReport
-from catalog.querying import Query
-from catalog.records import Dataset
-from catalog.request import Request
-from catalog.selection.mix import MixReport, mix
-from catalog.selection.options import Selection, Weights, split_list
-from catalog.selection.select import SelectReport, select, selection_script
-from catalog.shell import run_shell
-from catalog.store import Connection
-from catalog.targets import Target
-from catalog.verifying import VerifyReport, manifest_tasks, verify
+from catalog.build.commit import remove_dataset
+from catalog.build.request import Request
+from catalog.build.run import BuildReport, build
+from catalog.build.targets import Target
+from catalog.db import records
+from catalog.db.connection import Connection, open_catalog
+from catalog.db.records import Dataset
+from catalog.db.shell import run_shell
+from catalog.inspect.cache import cache_command
+from catalog.inspect.verify import VerifyReport, manifest_tasks, verify
+from catalog.jobs.cluster import cluster_or_workers
+from catalog.query.attach import attach_all
+from catalog.query.run import Query, as_text, explained, run_query, to_table
+from catalog.query.to_manifest import ManifestReport, query_to_manifest, this_command
+from catalog.select.mix import MixReport, mix
+from catalog.select.request import Selection, Weights, split_list
+from catalog.select.run import SelectReport, select, selection_script
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -67,9 +68,9 @@ class Catalog:
     @property
     def samples(self) -> "sqlalchemy.Table":
         """The view `samples` as a SQLAlchemy table, for building selects."""
-        from catalog.alchemy import reflect
+        from catalog.query.alchemy import reflect
 
-        with store.reading(self.path) as connection:
+        with open_catalog(self.path) as connection:
             table = reflect(connection, "samples")
         # Selects join distinct Table objects, so the same one is kept while its columns last.
         kept: sqlalchemy.Table | None = getattr(self, "_samples", None)
@@ -185,8 +186,8 @@ class Catalog:
 
     def query(self, sql: Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
         """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""
-        with self._session(with_) as (connection, datasets), querying.explained(datasets):
-            return querying.to_table(querying.run(connection, querying.as_text(sql), datasets))
+        with self._session(with_) as (connection, datasets), explained(datasets):
+            return to_table(run_query(connection, as_text(sql), datasets))
 
     def manifest(
         self,
@@ -197,12 +198,10 @@ class Catalog:
         ref: Names = (),
     ) -> ManifestReport:
         """Write the samples that a query selects. Its other columns come along in each row."""
-        text = querying.as_text(sql)
+        text = as_text(sql)
         with self._session(with_) as (connection, datasets):
-            origin = Origin(manifests.this_command(), text)
-            return manifests.query_to_manifest(
-                connection, datasets, text, output, origin, _names(ref)
-            )
+            origin = Origin(this_command(), text)
+            return query_to_manifest(connection, datasets, text, output, origin, _names(ref))
 
     @overload
     def select(self, output: PathLike, **options: Any) -> SelectReport: ...
@@ -237,14 +236,14 @@ class Catalog:
         """Write the best rows of each domain, up to a budget, or with `print_sql` give the SQL."""
         source = os.fspath(from_) if isinstance(from_, os.PathLike) else from_
         wish = Selection(
-            source=None if source is None else querying.as_text(source),
-            where=None if where is None else querying.as_text(where),
+            source=None if source is None else as_text(source),
+            where=None if where is None else as_text(where),
             tokens=None if tokens is None else parse_count(tokens, "--tokens"),
             rows=None if rows is None else parse_count(rows, "--rows"),
             max_per=None if max_per is None else parse_count(max_per, "--max-per"),
             carry=split_list(carry),
             ref=_names(ref),
-            by=None if by is None else querying.as_text(by),
+            by=None if by is None else as_text(by),
             lowest=lowest,
             from_median=from_median,
             min_quantile=min_quantile,
@@ -298,8 +297,8 @@ class Catalog:
 
     def show(self, manifest: PathLike | None = None) -> dict[str, Any]:
         """What the catalog holds, or a manifest, as `catalog show --json` prints it."""
-        from catalog.inspecting.listing import workspace
-        from catalog.showing import describe_catalog, describe_manifest
+        from catalog.inspect.listing import workspace
+        from catalog.inspect.show import describe_catalog, describe_manifest
 
         if manifest is None:
             return describe_catalog(self.path)
@@ -308,8 +307,8 @@ class Catalog:
 
     def diff(self, a: PathLike, b: PathLike) -> dict[str, Any]:
         """The rows added, removed and shared from `a` to `b`, as `catalog diff --json` prints."""
-        from catalog.inspecting.diff import diff
-        from catalog.inspecting.listing import workspace
+        from catalog.inspect.diff import diff
+        from catalog.inspect.listing import workspace
 
         with workspace(self.path) as space:
             return diff(space, Manifest(a), Manifest(b))
@@ -341,7 +340,7 @@ class Catalog:
 
         `state` is a loader's `state_dict()`, or a JSON file of it.
         """
-        from catalog.inspecting.trace import trace
+        from catalog.inspect.trace import trace
 
         return trace(Manifest(manifest), state, step, sample, world_size)
 
@@ -353,10 +352,10 @@ class Catalog:
     def _session(
         self, with_: Mapping[str, PathLike] | None
     ) -> Iterator[tuple[Connection, dict[str, Dataset]]]:
-        with store.reading(self.path) as connection:
+        with open_catalog(self.path) as connection:
             datasets = records.load_datasets(connection, self.path)
-            with querying.explained(datasets):
-                joined.attach_all(connection, with_)
+            with explained(datasets):
+                attach_all(connection, with_)
             yield connection, datasets
 
 

@@ -17,9 +17,9 @@ import ray
 from click.testing import CliRunner
 from ray.cluster_utils import Cluster
 
-from catalog import build
+from catalog.build import run
 from catalog.cli import commands
-from catalog.cluster import without_api_server
+from catalog.jobs.cluster import without_api_server
 
 NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 80 << 20}
 
@@ -31,7 +31,7 @@ def wait_for(path):
 
 def losing(cluster, node):
     """Kill the node while it scans a shard. The other node waits for that, so it must happen."""
-    scan, doomed, busy = build._scan, node.node_id, Path("busy").absolute()
+    scan, doomed, busy = run._scan, node.node_id, Path("busy").absolute()
 
     def stalling(job):
         if ray.get_runtime_context().get_node_id() == doomed:
@@ -46,7 +46,7 @@ def losing(cluster, node):
         cluster.remove_node(node, allow_graceful=False)
 
     threading.Thread(target=kill, daemon=True).start()
-    return mock.patch.object(build, "_scan", stalling)
+    return mock.patch.object(run, "_scan", stalling)
 
 
 def serve(cluster, replies):

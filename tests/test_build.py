@@ -14,7 +14,8 @@ from support import (
     write_parquet,
 )
 
-from catalog import Catalog, parallel
+from catalog import Catalog
+from catalog.jobs import pool
 
 
 def test_parallel_build_equals_serial_build():
@@ -81,9 +82,9 @@ def test_parquet_scanned_on_threads_equals_a_serial_build(cat, monkeypatch):
         write_parquet(f"data/s{shard}.parquet", {"n": [shard, None], "text": ["x" * 999] * 2})
     serial = Catalog("serial.duckdb")
     serial.build("data", workers=1)
-    monkeypatch.setattr(parallel, "_POOL_BYTES", 0)
-    monkeypatch.setattr(parallel, "_THREADED_TASK_BYTES", 0)
-    monkeypatch.setattr(parallel, "cores", lambda: 2)
-    monkeypatch.setattr(parallel, "_in_processes", None)
+    monkeypatch.setattr(pool, "_POOL_BYTES", 0)
+    monkeypatch.setattr(pool, "_THREADED_TASK_BYTES", 0)
+    monkeypatch.setattr(pool, "cores", lambda: 2)
+    monkeypatch.setattr(pool, "_in_processes", None)
     cat.build("data")
     assert cat.query("FROM samples ORDER BY 1") == serial.query("FROM samples ORDER BY 1")

@@ -69,7 +69,7 @@ def test_build_killed_inside_a_commit(cat, commits):
     for n in range(4):
         write_arrow(f"data/s{n}.arrow", [{"n": n}])
 
-    kill_after("catalog.commit.publish", commits + 1, "build", "data")
+    kill_after("catalog.build.commit.publish", commits + 1, "build", "data")
 
     if commits:
         assert [row["n"] for row in rows_of(cat)] == [0, 1]

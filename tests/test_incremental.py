@@ -20,7 +20,8 @@ from support import (
     write_numbers,
 )
 
-from catalog import Catalog, ShardcatError, saving
+from catalog import Catalog, ShardcatError
+from catalog.build import autosave
 from loaders import storage
 
 
@@ -180,7 +181,7 @@ def test_a_column_moves_between_index_and_payload(cat, annotated):
 
 
 def test_named_column_may_first_appear_after_a_commit(cat, monkeypatch):
-    monkeypatch.setattr(saving, "_MOST_BYTES", 0)
+    monkeypatch.setattr(autosave, "_MOST_BYTES", 0)
     write_jsonl("data/a.jsonl", [{"n": 1}])
     write_jsonl("data/b.jsonl", [{"n": 2, "size": 7, "note": "x" * 5000}])
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from support import EVERYTHING, column, fetch, read_all, run, run_process, snapshot, write_arrow
 
-from catalog import saving
+from catalog.build import autosave
 from loaders import ManifestDataset
 
 HOLD_THE_LOCK = """
@@ -65,7 +65,7 @@ def test_reader_shuts_out_a_build_but_not_a_query(cat, numbers):
 
 
 def test_long_work_outlasts_a_passing_holder(cat, numbers, monkeypatch):
-    monkeypatch.setattr(saving, "_FIRST_SECONDS", 0)
+    monkeypatch.setattr(autosave, "_FIRST_SECONDS", 0)
     with ExitStack() as stack:
 
         def slow(batch):

@@ -10,7 +10,7 @@ import pytest
 from support import build_numbers, run, write_arrow
 
 from catalog import Catalog, ShardcatError
-from catalog.selection import shares
+from catalog.select import mix
 from loaders.manifest.file import Manifest
 
 PARTS = {"two": (0, 2), "seven": (2, 9), "fifty": (10, 60), "large": (100, 1100)}
@@ -79,7 +79,7 @@ def test_sizes_by_rows_are_exact_and_near_their_shares():
     for _ in range(200):
         weights = [Fraction(int(w), 4) for w in rng.integers(1, 30, rng.integers(1, 12))]
         size = int(rng.integers(1, 500))
-        amounts = shares.amounts(weights, [10] * len(weights), size, by_rows=True)
+        amounts = mix.amounts(weights, [10] * len(weights), size, by_rows=True)
         assert sum(amounts) == size
         for amount, weight in zip(amounts, weights, strict=True):
             share = weight / sum(weights)

@@ -9,8 +9,8 @@ import pytest
 from support import chi_squared, column, write_arrow
 
 from catalog import Catalog
-from catalog.selection import plan
-from catalog.selection.options import SHORTFALLS
+from catalog.select import script
+from catalog.select.request import SHORTFALLS
 from loaders.manifest.file import Manifest
 
 ROWS, SHARDS = 3000, 4
@@ -180,7 +180,7 @@ def random_options(case):
 def test_rows_are_those_of_a_plain_sort(scored, draw_keys, monkeypatch, case):
     options = random_options(case)
     if case // 10 % 2:
-        monkeypatch.setattr(plan, "_QUICK_TO_SORT", 0)
+        monkeypatch.setattr(script, "_QUICK_TO_SORT", 0)
 
     rows, report = chosen(scored, **options)
 
@@ -202,7 +202,7 @@ def test_rows_are_those_of_a_plain_sort(scored, draw_keys, monkeypatch, case):
     ],
 )
 def test_narrowing_a_crowded_edge_keeps_the_rows(scored, draw_keys, monkeypatch, by, rows, lowest):
-    monkeypatch.setattr(plan, "_QUICK_TO_SORT", 0)
+    monkeypatch.setattr(script, "_QUICK_TO_SORT", 0)
     options = {"by": by, "rows": rows, "lowest": lowest}
     assert chosen(scored, **options)[0].tolist() == plain_select(draw_keys, options)
 

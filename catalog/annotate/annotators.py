@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from catalog.joined import read_table
+from catalog.query.attach import read_table
 from loaders import formats
 from loaders.arrays.columns import is_text
 from loaders.errors import RowError, ShardcatError, reason, unknown

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from catalog.indexable import index_type, indexable
+from catalog.db.types import index_type, indexable
 from loaders.arrays.columns import tensor_to_arrow
 from loaders.arrays.widen import conform, has_big_integers, widen_all
 from loaders.errors import ShardcatError, listed

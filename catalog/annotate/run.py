@@ -5,17 +5,18 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from catalog import commit, locks, records, store
 from catalog.annotate.recipes import Recipe
 from catalog.annotate.worker import Job, annotate_shard, forget_function
-from catalog.cluster import Cluster
-from catalog.parallel import choose_workers, map_shards
-from catalog.progress import log, progress_bar, warn_all
-from catalog.records import Dataset
-from catalog.request import annotation_root
-from catalog.saving import saving
-from catalog.scanning import Place, ShardScan
-from catalog.store import Connection
+from catalog.build import commit
+from catalog.build.autosave import saving
+from catalog.build.request import annotation_root
+from catalog.build.scan import Place, ShardScan
+from catalog.db import locks, records
+from catalog.db.connection import Connection, open_catalog, scalar, transaction
+from catalog.db.records import Dataset
+from catalog.jobs.cluster import Cluster
+from catalog.jobs.pool import choose_workers, map_shards
+from catalog.jobs.progress import log, progress_bar, warn_all
 from loaders import storage
 from loaders.errors import ShardcatError, UnreadableError, UsageError, unknown
 from loaders.read.sequential import Shard
@@ -49,11 +50,11 @@ def annotate(
 def _annotate(
     db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: Cluster | int | None
 ) -> AnnotateReport:
-    with store.reading(db) as connection:
+    with open_catalog(db) as connection:
         dataset = records.load_dataset(connection, db, name)
         versions = _versions(connection, dataset, recipe.part)
         shards = [s for s in records.load_shards(connection, {name: dataset}) if s.rows]
-        catalog_id = store.scalar(connection, "SELECT catalog_id FROM _index.meta")
+        catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
     _check(dataset, recipe, shards)
     version = _choose_version(recipe, next(iter(versions), ""), redo)
     resumed, own = version in versions, _own(dataset, recipe.part)
@@ -169,7 +170,7 @@ def _commit(
     scans: list[ShardScan],
     ids: dict[str, int],
 ) -> list[str]:
-    with store.writing(db) as connection:
+    with transaction(db) as connection:
         dataset = records.load_dataset(connection, db, name)
         dataset.roots.setdefault(root.name, root)
         mine = f"_index.shards WHERE dataset_id = {dataset.id}"

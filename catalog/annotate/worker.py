@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from catalog.annotate.recipes import BatchFunction, Recipe
 from catalog.annotate.results import named_columns, one_table
-from catalog.indexing import index_file
-from catalog.scanning import PartScan, Place, ShardScan
+from catalog.build.index_file import index_file
+from catalog.build.scan import PartScan, Place, ShardScan
 from loaders import storage
 from loaders.errors import RowError, ShardcatError
 from loaders.formats.base import File, Options

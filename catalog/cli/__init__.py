@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from catalog.cli import building, choosing, demo, inspecting, looking, showing, upkeep
-from catalog.cli.printing import printable
+from catalog.cli import build, demo, inspect, query, select, show
+from catalog.cli.terminal import printable
 from loaders.errors import ShardcatError, UsageError
 
 
@@ -55,10 +55,10 @@ def commands() -> None:
 
 
 for _command in (
-    *(demo.demo, building.build, building.annotate, looking.query),
-    *(choosing.select, choosing.mix, choosing.export),
-    *(showing.show, inspecting.report, inspecting.diff, inspecting.trace),
-    *(upkeep.verify, upkeep.cache, looking.shell, building.drop),
+    *(demo.demo, build.build, build.annotate, query.query),
+    *(select.select, select.mix, select.export),
+    *(show.show, inspect.report, inspect.diff, inspect.trace),
+    *(inspect.verify, inspect.cache, query.shell, build.drop),
 ):
     commands.add_command(_command)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from catalog.cluster import Cluster
-from catalog.export import KINDS, fresh, mirror
-from catalog.parallel import choose_workers, map_shards
-from catalog.progress import progress_bar
+from catalog.export import KINDS, mirror, reshard
+from catalog.jobs.cluster import Cluster
+from catalog.jobs.pool import choose_workers, map_shards
+from catalog.jobs.progress import progress_bar
 from loaders import storage
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
@@ -48,21 +48,23 @@ def export(
             else mirror.mirror_files(manifest, parts)
         )
     else:
-        shard_rows = shard_rows or fresh.rows_per_shard(manifest)
-        files = fresh.fresh_files(manifest, kind, shard_rows)
+        shard_rows = shard_rows or reshard.rows_per_shard(manifest)
+        files = reshard.fresh_files(manifest, kind, shard_rows)
     with reading(folder, "a folder"):
         present = _listing(folder)
         _claim(manifest, folder, present, kind, shard_rows)
     todo = [(f"{folder}/{name}", write) for name, write in files.items() if name not in present]
     size = (
-        0 if kind == "indices" else fresh.selected_bytes(manifest) * len(todo) // max(len(files), 1)
+        0
+        if kind == "indices"
+        else reshard.selected_bytes(manifest) * len(todo) // max(len(files), 1)
     )
     with progress_bar("Exporting", len(todo)) as step:
         try:
             for _ in map_shards(_write, todo, choose_workers(workers, len(todo), size)):
                 step()
         finally:
-            fresh.close_manifest()
+            reshard.close_manifest()
     return ExportReport(folder, len(todo), len(files) - len(todo))
 
 

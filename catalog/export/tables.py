@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from catalog.indexable import index_type
-from catalog.progress import log
+from catalog.db.types import index_type
+from catalog.jobs.progress import log
 from loaders.arrays.columns import BFLOAT16, Column, Columns, as_list, is_list, without_bfloat16
 from loaders.arrays.to_arrow import to_arrow
 from loaders.arrays.widen import TEXT, widened

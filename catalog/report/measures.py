@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from catalog.inspecting.listing import Listing
-from catalog.sqltext import quoted, script
-from catalog.store import Connection
+from catalog.db.connection import Connection
+from catalog.db.sqltext import quoted, script
+from catalog.inspect.listing import Listing
 from loaders.arrays.columns import Array
 
 _PROFILED_ROWS = 50_000

@@ -9,13 +9,13 @@ from typing import Any
 
 import jinja2
 
-from catalog import manifests
-from catalog.inspecting.listing import Listing, Workspace, datasets_of, facets_of, workspace
-from catalog.inspecting.tallies import tally
+from catalog.db.connection import Connection
+from catalog.inspect.listing import Listing, Workspace, datasets_of, facets_of, workspace
+from catalog.inspect.show import manifest_facts
+from catalog.inspect.tallies import tally
+from catalog.query.to_manifest import query_to_manifest
 from catalog.report import charts, gallery, measures, sections
 from catalog.report.measures import Scale
-from catalog.showing import manifest_facts
-from catalog.store import Connection
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -157,6 +157,4 @@ def _some_rows(space: Workspace, path: Path, count: int, seed: int) -> Manifest:
     """A manifest of rows drawn from the whole catalog, since only a manifest can be read."""
     draw = f"SELECT sample_id FROM samples ORDER BY uniform(draw_key, {seed}) LIMIT {count or 1}"
     sql = f"FROM ({draw})"
-    return Manifest(
-        manifests.query_to_manifest(space.connection, space.datasets, sql, path, Origin("", sql))
-    )
+    return Manifest(query_to_manifest(space.connection, space.datasets, sql, path, Origin("", sql)))

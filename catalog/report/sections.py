@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from catalog.inspecting.listing import Listing
-from catalog.inspecting.tallies import Tally
+from catalog.db.connection import Connection
+from catalog.inspect.listing import Listing
+from catalog.inspect.tallies import Tally
 from catalog.report import charts, measures
-from catalog.store import Connection
 
 MOST_BARS = 10
 _MOST_PARTS = 20

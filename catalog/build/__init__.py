@@ -1,0 +1,1 @@
+"""`catalog build`: from files to rows in the catalog."""

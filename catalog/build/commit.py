@@ -1,0 +1,230 @@
+"""Write scans into the catalog. A function that takes a connection needs a `transaction`."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.build.scan import PartScan, ShardScan
+from catalog.build.schema import Schema
+from catalog.build.targets import natural_key
+from catalog.db import locks, records, types, views
+from catalog.db.connection import Connection, open_catalog, registered, scalar, transaction
+from catalog.db.records import Dataset
+from catalog.db.sqltext import quoted, script
+from loaders.arrays.widen import conform
+from loaders.order.permutation import subkeys
+
+
+def create_dataset(connection: Connection, dataset: Dataset) -> None:
+    dataset.id = _take_ids(connection, "next_dataset_id", 1)
+    connection.execute(script("rows_table", table=dataset.table))
+
+
+def drop_dataset(connection: Connection, dataset: Dataset) -> None:
+    mine = f"WHERE dataset_id = {dataset.id}"
+    connection.execute(
+        f"DELETE FROM _index.files WHERE shard_id IN (SELECT shard_id FROM _index.shards {mine});"
+        f"DELETE FROM _index.shards {mine}; DELETE FROM _index.bad_shards {mine};"
+        f"DROP VIEW IF EXISTS by_dataset.{quoted(dataset.name)}; DROP TABLE {dataset.table}"
+    )
+    records.forget_dataset(connection, dataset)
+
+
+def claim_dataset(db: Path, name: str) -> AbstractContextManager[None]:
+    """A build acts on a plan that it made earlier, so builds and drops of a dataset take turns."""
+    return locks.claim(db, f"changes to {name!r}")
+
+
+def remove_dataset(db: Path, name: str) -> None:
+    with open_catalog(db) as connection:
+        records.load_dataset(connection, db, name)
+    with claim_dataset(db, name), transaction(db) as connection:
+        drop_dataset(connection, records.load_dataset(connection, db, name))
+        views.write_samples_view(connection, records.load_datasets(connection, db).values())
+
+
+def drop_parts(connection: Connection, dataset: Dataset, parts: Collection[str]) -> None:
+    """Remove whole sidecars or annotations, with their columns."""
+    for column in dataset.columns:
+        if column.part in parts:
+            connection.execute(f"ALTER TABLE {dataset.table} DROP COLUMN {column.stored_as}")
+    dataset.columns = [column for column in dataset.columns if column.part not in parts]
+    connection.execute(
+        "DELETE FROM _index.files WHERE part IN ? AND shard_id IN "
+        f"(SELECT shard_id FROM _index.shards WHERE dataset_id = {dataset.id})",
+        [list(parts)],
+    )
+
+
+def drop_unused_roots(connection: Connection, dataset: Dataset) -> None:
+    settings = dataset.settings
+    used = {root for (root,) in connection.sql("SELECT DISTINCT root FROM _index.files").fetchall()}
+    used |= {dataset.name, *(p.root for p in (*settings.paths, *settings.sidecars.values()))}
+    dataset.roots = {name: root for name, root in dataset.roots.items() if name in used}
+
+
+def write_scans(
+    connection: Connection,
+    dataset: Dataset,
+    scans: Sequence[ShardScan],
+    recipe: str,
+    removed: Collection[str] = (),
+) -> list[int]:
+    """Add, replace and update these shards, and remove others by name. Returns the scans' ids."""
+    schema = Schema(dataset)
+    for scan in scans:
+        for part, found in scan.parts.items():
+            schema.absorb(part, found.index.fields if found.index else {})
+    schema.apply(connection)
+    mine = f"FROM _index.shards WHERE dataset_id = {dataset.id}"
+    ids = dict(connection.sql(f"SELECT shard, shard_id {mine}").fetchall())
+    new = [scan for scan in scans if scan.is_new]
+    gone = [ids.pop(name) for name in {*removed, *(scan.shard for scan in new)} if name in ids]
+    for table in (dataset.table, "_index.files", "_index.shards") if gone else ():
+        connection.execute(f"DELETE FROM {table} WHERE shard_id IN (SELECT unnest(?))", [gone])
+    # A shard that another command removed meanwhile has nothing left to update.
+    kept = [(ids[scan.shard], scan) for scan in scans if scan.shard in ids]
+    added = list(enumerate(new, _take_ids(connection, "next_shard_id", len(new))))
+    for part in dict.fromkeys(part for _, scan in kept for part in scan.parts):
+        _update_rows(connection, dataset, part, kept)
+    if added:
+        batches = [_new_rows(dataset, shard_id, scan) for shard_id, scan in added]
+        with registered(connection, "new_rows", _table(batches)):
+            connection.execute(f"INSERT INTO {dataset.table} BY NAME FROM new_rows")
+    place = {"dataset_id": dataset.id, "shard_index": 0, "first_row": 0}
+    shards = [
+        {"shard_id": at, "shard": scan.shard, "rows": scan.rows} | place for at, scan in added
+    ]
+    records.insert_rows(connection, "shards", shards)
+    _write_files(connection, kept + added, recipe)
+    if added or gone:
+        _renumber(connection, dataset)
+    return [shard_id for shard_id, _ in kept + added]
+
+
+def publish(
+    connection: Connection, db: Path, dataset: Dataset, touched: Collection[int] | None
+) -> list[str]:
+    """Record the dataset, its views, and the token totals of `touched` (None for all shards).
+
+    Returns notes on those of its columns that `samples` cannot hold.
+    """
+    records.save_dataset(connection, db, dataset)
+    views.write_dataset_view(connection, dataset)
+    if touched is None or touched:
+        low, high = (0, 2**31) if touched is None else (min(touched), max(touched))
+        tokens = views.expression(dataset, "tokens")
+        connection.execute(
+            script("token_totals", table=dataset.table, tokens=tokens, low=low, high=high)
+        )
+    notes = views.write_samples_view(connection, records.load_datasets(connection, db).values())
+    return [notes[key] for c in dataset.columns if (key := c.sql_name.lower()) in notes]
+
+
+def _take_ids(connection: Connection, counter: str, count: int) -> int:
+    first: int = scalar(connection, f"SELECT {counter} FROM _index.meta")
+    connection.execute(f"UPDATE _index.meta SET {counter} = {first + count}")
+    return first
+
+
+def _table(batches: list[pa.RecordBatch]) -> pa.Table:
+    table = pa.Table.from_batches(batches)
+    return table.combine_chunks() if table.num_rows < 2048 * len(batches) else table
+
+
+def _new_rows(dataset: Dataset, shard_id: int, scan: ShardScan) -> pa.RecordBatch:
+    rows = np.arange(scan.rows)
+    name = f"{dataset.name}\0{scan.shard}".encode()
+    key = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
+    columns = {
+        "sample_id": (shard_id << 32) + rows,
+        "shard_id": np.full(scan.rows, shard_id),
+        "draw_key": subkeys(key, rows),
+    }
+    for part in dict.fromkeys(["", *(column.part for column in dataset.columns)]):
+        columns |= _part_columns(dataset, part, scan)
+    return pa.record_batch(columns)
+
+
+def _part_columns(dataset: Dataset, part: str, scan: ShardScan) -> dict[str, pa.Array]:
+    """The table's columns that come from one of a shard's files."""
+    index = scan.parts[part].index if part in scan.parts else None
+    columns = {}
+    if not part:
+        spans = index and index.spans
+        offsets, lengths = spans or [pa.nulls(scan.rows, pa.int64())] * 2
+        columns = {"byte_offset": offsets, "byte_length": lengths}
+    for column in (column for column in dataset.columns if column.part == part):
+        found = index.fields.get(column.field) if index else None
+        values = pa.nulls(scan.rows) if found is None else found.values
+        if found and column.payload and not found.payload:
+            values = types.lengths(values)
+        columns[column.stored_as] = conform(values, column.stored_type)
+    return columns
+
+
+def _update_rows(
+    connection: Connection,
+    dataset: Dataset,
+    part: str,
+    scans: list[tuple[int, ShardScan]],
+) -> None:
+    batches = [
+        pa.record_batch(
+            {"sample_id": (shard_id << 32) + np.arange(scan.rows)}
+            | _part_columns(dataset, part, scan)
+        )
+        for shard_id, scan in scans
+        if part in scan.parts and scan.parts[part].index
+    ]
+    if not batches or batches[0].num_columns == 1:
+        return
+    ids = [shard_id for shard_id, _ in scans]
+    changes = ", ".join(f"{name} = n.{name}" for name in batches[0].schema.names[1:])
+    with registered(connection, "new_rows", _table(batches)):
+        connection.execute(
+            f"UPDATE {dataset.table} r SET {changes} FROM new_rows n "
+            f"WHERE r.sample_id = n.sample_id AND r.shard_id BETWEEN {min(ids)} AND {max(ids)}"
+        )
+
+
+def _write_files(connection: Connection, scans: list[tuple[int, ShardScan]], recipe: str) -> None:
+    def stamped(shard_id: int, part: str, found: PartScan) -> dict[str, object]:
+        place = {"root": found.place.root, "path": found.place.relative}
+        return {"shard_id": shard_id, "part": part} | place | vars(found.stamp)
+
+    files = [(at, part, found) for at, scan in scans for part, found in scan.parts.items()]
+    same = "WHERE f.shard_id = n.shard_id AND f.part = n.part"
+    if touched := [stamped(*file) for file in files if file[2].index is None]:
+        with registered(connection, "n", pa.Table.from_pylist(touched)):
+            changes = "root = n.root, path = n.path, mtime_ns = n.mtime_ns"
+            connection.execute(f"UPDATE _index.files f SET {changes} FROM n {same}")
+    scanned = [
+        stamped(shard_id, part, found)
+        | vars(found.layout)
+        | {"format": found.format, "extra": json.dumps(found.layout.extra), "recipe": recipe}
+        for shard_id, part, found in files
+        if found.index is not None
+    ]
+    if scanned:
+        with registered(connection, "n", pa.Table.from_pylist(scanned)):
+            connection.execute(f"DELETE FROM _index.files f USING n {same}")
+            connection.execute("INSERT INTO _index.files BY NAME FROM n")
+
+
+def _renumber(connection: Connection, dataset: Dataset) -> None:
+    mine = f"FROM _index.shards WHERE dataset_id = {dataset.id}"
+    shards = connection.sql(f"SELECT shard, shard_id, rows {mine}").fetchall()
+    shards.sort(key=lambda shard: natural_key(shard[0]))
+    ids, rows = (np.array([shard[at] for shard in shards], np.int64) for at in (1, 2))
+    order = pa.table({"id": ids, "place": np.arange(len(ids)), "start": np.cumsum(rows) - rows})
+    with registered(connection, "n", order):
+        connection.execute(
+            "UPDATE _index.shards s SET shard_index = n.place, first_row = n.start FROM n "
+            "WHERE s.shard_id = n.id AND (s.shard_index != n.place OR s.first_row != n.start)"
+        )

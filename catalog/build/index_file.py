@@ -1,0 +1,152 @@
+"""Scan one file into its index: the values of small fields, and the lengths of the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from catalog.db import types
+from loaders import formats, settings
+from loaders.arrays.columns import Ints, is_list
+from loaders.arrays.names import row_name
+from loaders.arrays.widen import TEXT, conform, has_big_integers, widened
+from loaders.formats.base import Chunk, File
+from loaders.manifest.header import ROW_MASK
+from loaders.media.sniff import are_images, may_be_image
+from loaders.storage import reading
+
+
+@dataclass
+class FieldIndex:
+    values: pa.Array
+    """Lengths, if the field is payload."""
+    payload: bool | None
+    kind: str
+    type: pa.DataType
+    big: bool
+    bytes: int
+
+
+@dataclass
+class FileIndex:
+    rows: int
+    fields: dict[str, FieldIndex] = field(default_factory=dict)
+    spans: tuple[Ints, Ints] | None = None
+
+
+def index_file(file: File, format_name: str, choice: Callable[[str], bool | None]) -> FileIndex:
+    """`choice` says whether a field is payload, or None to decide by its first values."""
+    fields: dict[str, _Field] = {}
+    spans, rows, file.choice = [], 0, choice
+    for option in formats.unused_options(format_name, file.options):
+        file.warnings.append(f"--{option} has no effect on {file.path}, which is {format_name}.")
+    with reading(file.path, format_name):
+        for chunk in formats.get(format_name).scan(file):
+            if rows + chunk.rows > ROW_MASK:
+                raise file.bad(f"has more than the {ROW_MASK:,} rows of a shard", "Split it.")
+            for name in (*chunk.values, *chunk.lengths):
+                if name not in fields:
+                    _check_name(file, name)
+                    fields[name] = _Field(name, choice(name))
+                    settings.COLUMNS.check(len(fields), f"The count of columns in {file.path}")
+                fields[name].add(rows, chunk, file)
+            spans += [chunk.spans] if chunk.spans else []
+            rows += chunk.rows
+    index = FileIndex(rows, {name: found.finish(rows) for name, found in fields.items()})
+    if spans and not file.layout.cached:
+        offsets, lengths = zip(*spans, strict=True)
+        index.spans = np.concatenate(offsets), np.concatenate(lengths)
+    return index
+
+
+def _check_name(file: File, name: str) -> None:
+    try:
+        name.encode()
+    except UnicodeError:
+        raise file.bad(f"has a column named {name!a}, which is not UTF-8", "Rename it.") from None
+
+
+class _Field:
+    def __init__(self, name: str, payload: bool | None) -> None:
+        self._name, self._payload = name, payload
+        self._pieces: list[tuple[int, pa.Array]] = []
+        self._kind: str | None = None
+        self._type, self._big, self._bytes = pa.null(), False, 0
+
+    def add(self, start: int, chunk: Chunk, file: File) -> None:
+        self._kind = chunk.kinds.get(self._name, self._kind)
+        if self._name in chunk.lengths:
+            self._need_payload(file)
+            self._pieces.append((start, chunk.lengths[self._name]))
+            return
+        array = chunk.values[self._name]
+        if self._name in chunk.unread:
+            self._need_payload(file)
+        self._bytes += chunk.unread.get(self._name) or _size(array)
+        if self._kind is None and may_be_image(array.type):
+            images = are_images(_first_values(array))
+            self._kind = None if images is None else "image" if images else ""
+        values = None if self._payload else types.indexable(array)
+        if self._payload is None:
+            self._decide(array, values)
+        if self._payload:
+            self._note_type(types.index_type(array.type) or TEXT, array)
+            self._pieces.append((start, types.lengths(array)))
+            return
+        if values is None:
+            values = conform(array, TEXT)
+        self._note_type(values.type, values)
+        self._pieces.append((start, values))
+
+    def _need_payload(self, file: File) -> None:
+        if self._payload is False:
+            raise file.bad(f"holds {self._name!r} as a whole file per row", "Do not --index it.")
+        self._payload = True
+
+    def _decide(self, array: pa.Array, values: pa.Array | None) -> None:
+        if values is not None and types.is_blank(values):
+            return
+        self._payload = (
+            values is None
+            or self._kind == "image"
+            or (self._kind == "tensor" and pa.types.is_nested(array.type))
+            or types.is_large(values, row_name(self._name, ()))
+        )
+        if self._payload:
+            self._pieces = [(start, types.lengths(blank)) for start, blank in self._pieces]
+
+    def _note_type(self, kind: pa.DataType, array: pa.Array) -> None:
+        self._big = self._big or (
+            (self._kind != "tensor" or not self._payload) and has_big_integers(array)
+        )
+        self._type = widened(self._type, kind, self._big)
+
+    def finish(self, rows: int) -> FieldIndex:
+        kind = pa.int64() if self._payload else self._type
+        arrays, done = [], 0
+        for start, piece in self._pieces:
+            arrays += [pa.nulls(start - done, kind), conform(piece, kind)]
+            done = start + len(piece)
+        # The copy also lets go of the file's map, and of the payload beside these values.
+        values = pa.concat_arrays([*arrays, pa.nulls(rows - done, kind)])
+        return FieldIndex(
+            values, self._payload, self._kind or "", self._type, self._big, self._bytes
+        )
+
+
+def _first_values(array: pa.Array) -> list[Any]:
+    """A few that are neither null nor empty. Not every layout can be filtered."""
+    filled = array.is_valid()
+    if is_list(array.type):
+        filled = pc.greater(pc.list_value_length(array), 0)
+    return [array[at].as_py() for at in pc.indices_nonzero(filled)[:8].to_pylist()]
+
+
+def _size(array: pa.Array) -> int:
+    try:
+        return int(array.nbytes)
+    except pa.ArrowException:  # Not every layout can say how much of its buffers it uses.
+        return int(array.get_total_buffer_size())

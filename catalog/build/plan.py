@@ -1,0 +1,171 @@
+"""Compare a dataset's paths with the catalog, to find the shards that need work. Opens none."""
+
+import json
+import os
+from dataclasses import dataclass, field, replace
+
+from catalog.build import discover
+from catalog.build.discover import find_shards
+from catalog.build.request import place_of, target_of
+from catalog.build.scan import PartTask, Place, ShardTask
+from catalog.build.targets import Target, natural_key
+from catalog.db.connection import Connection
+from catalog.db.records import Dataset, Settings
+from loaders import formats
+from loaders.errors import ShardcatError, UnreadableError, reason
+from loaders.storage import Stamp
+
+
+@dataclass(frozen=True)
+class KnownFile:
+    root: str
+    path: str
+    format: str
+    stamp: Stamp
+    recipe: str
+
+
+@dataclass(frozen=True)
+class KnownShard:
+    id: int
+    rows: int
+    files: dict[str, KnownFile]
+
+
+@dataclass
+class Plan:
+    tasks: list[ShardTask] = field(default_factory=list)
+    paths: dict[str, str] = field(default_factory=dict)
+    """Of all shards found."""
+    errors: dict[str, ShardcatError] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    may_keep: bool = False
+    """Whether any shard that was found could be the one that the catalog has."""
+
+
+def load_known(connection: Connection, dataset_id: int) -> dict[str, KnownShard]:
+    """A dataset's shards by name, in their order."""
+    known: dict[str, KnownShard] = {}
+    for shard, shard_id, rows, part, root, path, kind, *stamp, recipe in connection.sql(
+        "SELECT shard, shard_id, rows, part, root, path, format, size, mtime_ns, hash, recipe "
+        f"FROM _index.shards JOIN _index.files USING (shard_id) WHERE dataset_id = {dataset_id} "
+        "ORDER BY shard_index"
+    ).fetchall():
+        files = known.setdefault(shard, KnownShard(shard_id, rows, {})).files
+        files[part] = KnownFile(root, path, kind, Stamp(*stamp), recipe)
+    return known
+
+
+def recipe_of(settings: Settings) -> str:
+    """The settings that change a file's index without changing its rows."""
+    return json.dumps(settings.payload, sort_keys=True) if settings.payload else ""
+
+
+def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target]) -> Plan:
+    settings = dataset.settings
+    targets = {part: target_of(dataset, pattern) for part, pattern in settings.sidecars.items()}
+    extras = {part: discover.sidecar_files(target) for part, target in targets.items()}
+    places = _find(dataset, known, extras, given)
+    plan = Plan(paths={shard: place.path for shard, place in places.items()})
+    plan.missing = [shard for shard in known if shard not in places]
+    pairs = {part: discover.pair(part, targets[part], extras[part], plan.paths) for part in targets}
+    for shard in sorted(places, key=natural_key):
+        parts = {"": places[shard]}
+        try:
+            for part, pattern in settings.sidecars.items():
+                if isinstance(found := pairs[part][shard], ShardcatError):
+                    raise found
+                parts[part] = place_of(dataset, pattern, found)
+            _compare(plan, shard, parts, known.get(shard), settings)
+        except ShardcatError as error:
+            plan.errors[shard] = error
+            plan.may_keep |= shard in known
+    return plan
+
+
+def _find(
+    dataset: Dataset,
+    known: dict[str, KnownShard],
+    extras: dict[str, list[str]],
+    given: list[Target],
+) -> dict[str, Place]:
+    """The shards on disk, by name."""
+    settings = dataset.settings
+    targets = {pattern: target_of(dataset, pattern) for pattern in settings.paths}
+    folders = {target.folder for target in targets.values()}
+    not_shards = {
+        path
+        for part, paths in extras.items()
+        for path in paths
+        # A sidecar folder that is also the shards' folder holds both, told apart by format.
+        if settings.sidecars[part].glob
+        or target_of(dataset, settings.sidecars[part]).base not in folders
+        or formats.by_name(path) == "npy"
+    }
+    names = {(s.files[""].root, s.files[""].path): shard for shard, s in known.items()}
+    # A name stays with its shard for as long as the shard's root is searched.
+    searched = {pattern.root for pattern in settings.paths}
+    reserved = {shard for (root, _), shard in names.items() if root in searched}
+    places: dict[str, Place] = {}
+    loose: dict[str, list[str]] = {}
+    seen, required = set(), set(given)
+    for pattern, target in targets.items():
+        paths = find_shards(target, settings.format, not_shards)
+        if not paths and target in required and not known.keys() - places.keys():
+            raise _nothing_at(target)
+        for path in (path for path in paths if path not in seen):
+            seen.add(path)
+            if (settings.format or formats.by_name(path)) == "images":
+                path, name = os.path.split(path)
+                loose.setdefault(path, []).append(name)
+                if len(loose[path]) > 1:
+                    continue
+            place = place_of(dataset, pattern, path)
+            shard = names.get((place.root, place.relative))
+            if shard is None:
+                shard = place.relative
+                while shard in places or shard in reserved:
+                    shard = f"{place.root}/{shard}"
+            places[shard] = place
+    return {
+        shard: replace(place, images=tuple(sorted(loose.get(place.path, ()), key=natural_key)))
+        for shard, place in places.items()
+    }
+
+
+def _nothing_at(target: Target) -> ShardcatError:
+    return ShardcatError(
+        f"Found no shards in {target}. Check the path, or pass --format with one of: "
+        f"{', '.join(formats.NAMES)}."
+    )
+
+
+def _compare(
+    plan: Plan, shard: str, places: dict[str, Place], known: KnownShard | None, settings: Settings
+) -> None:
+    if known and settings.format not in (None, known.files[""].format):
+        known = None  # Read as another format, it has other rows.
+    parts, size, unchanged, recipe = {}, 0, True, recipe_of(settings)
+    for part, place in places.items():
+        try:
+            "".join((place.path, *place.images)).encode()
+            now = place.stat()
+        except UnicodeError:
+            shown = os.fsencode(place.path).decode(errors="backslashreplace")
+            raise ShardcatError(
+                f"The name of {shown}, or of a file in it, is not UTF-8. Rename it."
+            ) from None
+        except OSError as error:
+            raise UnreadableError(
+                f"Cannot read {place.path}: {reason(error)}. Restore it."
+            ) from error
+        was = known.files.get(part) if known else None
+        moved = was is not None and (was.root, was.path) != (place.root, place.relative)
+        redo = was is None or was.recipe != recipe or (moved and bool(part))
+        redo |= was is not None and not was.stamp.hash and not settings.sidecars_only
+        parts[part] = PartTask(place, was.stamp if was else None, redo)
+        if was is None or redo or moved or not now.looks_like(was.stamp):
+            unchanged, size = False, size + now.size
+        plan.may_keep |= not part and was is not None and was.stamp.size == now.size
+    if not unchanged:
+        plan.tasks.append(ShardTask(shard, parts, known.rows if known else None, size))

@@ -1,0 +1,195 @@
+"""Combine what a build is asked for with what the dataset was built with before."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from catalog.build.scan import Place
+from catalog.build.targets import Target, is_inside
+from catalog.db.records import Dataset, Pattern, Settings
+from catalog.jobs.cluster import Cluster
+from loaders import formats, storage
+from loaders.arrays.names import free_name
+from loaders.errors import ShardcatError, UsageError, listed
+from loaders.formats.base import Options
+from loaders.storage import paths as urls
+from loaders.storage.roots import Root
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `Catalog.build`. What is None or empty was not given."""
+
+    paths: Sequence[Target]
+    name: str | None
+    format: str | None
+    sidecars: Mapping[str, Target]
+    sidecars_only: bool
+    tokens: str | None
+    domain: str | None
+    index: Sequence[str]
+    payload: Sequence[str]
+    options: Mapping[str, Any]
+    add: bool
+    replace: bool
+    prune: bool
+    skip_bad: bool
+    workers: Cluster | int | None
+
+    def __post_init__(self) -> None:
+        if self.add and self.replace:
+            raise UsageError("--add and --replace exclude each other. Choose one.")
+        if not self.paths and (not self.name or self.add or self.replace):
+            raise UsageError("Give a path to build from, or the --name of a dataset to update.")
+        if self.format is not None and self.format not in formats.NAMES:
+            raise UsageError(f"format is {self.format!r}. Choose from {', '.join(formats.NAMES)}.")
+        if both := set(self.index) & set(self.payload):
+            raise UsageError(f"{listed(both)} cannot be both --index and --payload. Choose one.")
+        self._check_options()
+        for name in (*self.sidecars, *([] if self.name is None else [self.name])):
+            if not name.strip() or not name.isprintable():
+                raise UsageError(f"{name!r} cannot be a name. Use visible characters.")
+
+    def _check_options(self) -> None:
+        window, dtype, split = (self.options[name] for name in ("window", "dtype", "key_split"))
+        if window == 0:
+            raise UsageError("--window is 0. Give the number of tokens in a row.")
+        if split not in (None, "first", "last"):
+            raise UsageError(f"key_split is {split!r}. Choose first or last.")
+        if dtype is not None and not re.fullmatch(r"u?int(8|16|32|64)|float(16|32|64)", str(dtype)):
+            raise UsageError(f"--dtype is {dtype!r}. Give a number type, such as uint16 or int32.")
+        names = self.options["columns"]
+        if not all(names) or len(set(names)) < len(names):
+            raise UsageError(f"--columns is {','.join(names)!r}. Give each column its own name.")
+
+    @property
+    def root(self) -> str:
+        return urls.common([target.folder for target in self.paths])
+
+    @property
+    def dataset_name(self) -> str:
+        return self.name or os.path.basename(self.root) or "data"
+
+
+def target_of(dataset: Dataset, pattern: Pattern) -> Target:
+    return Target(dataset.path(pattern.root, pattern.path), pattern.glob)
+
+
+def place_of(dataset: Dataset, pattern: Pattern, path: str) -> Place:
+    """A file that `pattern` matched."""
+    root = dataset.roots[pattern.root].path
+    relative = (
+        path[len(root) + 1 :] if path.startswith(root + os.sep) else urls.relative(path, root)
+    )
+    return Place(path, pattern.root, relative)
+
+
+def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
+    """The dataset as it is to be: its roots and settings. Nothing is written."""
+    name = request.dataset_name
+    old = datasets.get(name)
+    others = [dataset for dataset in datasets.values() if dataset is not old]
+    for other in others:
+        if other.name.lower() == name.lower() or name in other.roots:
+            raise ShardcatError(
+                f"The name {name!r} is too like one that {other.name!r} uses. Pass another --name."
+            )
+    if old is None and not request.paths:
+        raise ShardcatError(f"There is no dataset {name!r} to update. Give the path of its shards.")
+    if old and (both := request.sidecars.keys() & old.annotations):
+        raise ShardcatError(
+            f"The dataset {name!r} has an annotation {min(both)!r}. Give the sidecar another name."
+        )
+    if old is None or request.replace:
+        roots = {name: Root(name, name, request.root, "")}
+        dataset = Dataset(old.id if old else 0, name, Settings(), roots, [])
+    else:
+        dataset = replace(old, roots=dict(old.roots))
+    taken = {root for other in others for root in other.roots}
+    before = dataset.settings
+    # Only roots that hold shards may hold more: a shard's name must not depend on a sidecar's root.
+    shard_roots = {name, *(pattern.root for pattern in before.paths)}
+    paths = [_pattern(dataset, t, name, shard_roots, taken) for t in _new_paths(request, dataset)]
+    sidecars = {
+        part: _pattern(dataset, target, f"{name}.{part}", shard_roots, taken)
+        for part, target in request.sidecars.items()
+    }
+    dataset.settings = Settings(
+        paths=list(dict.fromkeys([*before.paths, *paths])),
+        sidecars=before.sidecars | sidecars,
+        sidecars_only=request.sidecars_only or before.sidecars_only,
+        format=request.format or before.format,
+        options=_options(request, before.options, settled=bool(before.paths)),
+        tokens=request.tokens or before.tokens,
+        domain=request.domain or before.domain,
+        payload=before.payload
+        | dict.fromkeys(request.index, False)
+        | dict.fromkeys(request.payload, True),
+    )
+    if dataset.settings.sidecars_only and not dataset.settings.sidecars:
+        raise UsageError("--sidecars-only takes row counts from sidecars. Give a --sidecar.")
+    return dataset
+
+
+def _new_paths(request: Request, dataset: Dataset) -> list[Target]:
+    known = [target_of(dataset, pattern) for pattern in dataset.settings.paths]
+    exact, given = set(known), set(request.paths)
+    folders = [
+        target.base for target in known if not target.glob and not storage.is_file(target.base)
+    ]
+    new = [
+        target
+        for target in request.paths
+        if target not in exact and not any(is_inside(target.base, folder) for folder in folders)
+    ]
+    if new and (matched := {path for target in known if target.glob for path in target.files()}):
+        new = [target for target in new if target.glob or target.base not in matched]
+    # A glob that the shell expands arrives as the old files, and the new ones beside them.
+    present = [target for target in known if storage.exists(target.base)]
+    siblings = {os.path.dirname(target.base) for target in present if storage.is_file(target.base)}
+    grown = given.issuperset(present) and all(os.path.dirname(t.base) in siblings for t in new)
+    if known and new and not request.add and not grown:
+        raise ShardcatError(
+            f"The dataset {dataset.name!r} was built from {listed(known, 3)}, not from "
+            f"{listed(new, 3)}. Pass --add to extend it, --replace to start over, or a new --name."
+        )
+    return new
+
+
+def _pattern(
+    dataset: Dataset, target: Target, new_root: str, shard_roots: set[str], taken: set[str]
+) -> Pattern:
+    usable = (root for root in dataset.roots.values() if root.name != annotation_root(dataset))
+    root = next(
+        (
+            root
+            for root in usable
+            if is_inside(target.base, root.path)
+            and (root.name in shard_roots or root.path == target.folder)
+        ),
+        None,
+    )
+    if root is None:
+        name = free_name(new_root, {*taken, *dataset.roots, annotation_root(dataset)})
+        root = dataset.roots[name] = Root(name, dataset.name, target.folder, "")
+    return Pattern(root.name, urls.relative(target.base, root.path), target.glob)
+
+
+def annotation_root(dataset: Dataset) -> str:
+    return f"{dataset.name}.annotations"
+
+
+def _options(request: Request, before: Options, settled: bool) -> Options:
+    given = {name: value for name, value in request.options.items() if value not in (None, [])}
+    options = replace(before, **given)
+    for option in fields(Options) if settled else ():
+        was, now = getattr(before, option.name), getattr(options, option.name)
+        if was != now:
+            raise ShardcatError(
+                f"The dataset {request.dataset_name!r} was built with "
+                f"--{option.name.replace('_', '-')} {was or 'unset'}, not {now}. "
+                "That changes its rows: pass --replace to start over."
+            )
+    return options

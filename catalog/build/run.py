@@ -1,0 +1,271 @@
+"""`catalog build`: find the shards, scan those that are new, and commit as it goes."""
+
+import os
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from catalog.build import commit
+from catalog.build.autosave import saving
+from catalog.build.plan import KnownShard, Plan, load_known, make_plan, recipe_of
+from catalog.build.request import Request, resolve
+from catalog.build.scan import Rules, ShardScan, ShardTask, scan_shard
+from catalog.db import records, views
+from catalog.db.connection import Connection, open_if_built, scalar, transaction
+from catalog.db.records import Dataset, Settings
+from catalog.jobs.pool import THREADED_BYTES, choose_workers, map_shards
+from catalog.jobs.progress import progress_bar, warn_all
+from loaders import storage
+from loaders.errors import ShardcatError, UnreadableError, listed, unknown
+from loaders.storage import objects, reading
+from loaders.units import plural
+
+Totals = tuple[int, int, int | None]
+"""Shards, rows and tokens."""
+
+
+@dataclass
+class BuildReport:
+    """What a dataset holds after a build, and what the build did."""
+
+    dataset: str
+    shards: int = 0
+    rows: int = 0
+    tokens: int | None = None
+    scanned: int = 0
+    removed: int = 0
+    missing: list[str] = field(default_factory=list)
+    """Shards that are not on disk, and stay in the catalog until `prune`."""
+    bad: dict[str, str] = field(default_factory=dict)
+    """Why each bad shard could not be indexed."""
+
+
+@dataclass
+class _Before:
+    """What the catalog held when the build began."""
+
+    datasets: dict[str, Dataset] = field(default_factory=dict)
+    shards: dict[str, KnownShard] = field(default_factory=dict)
+    roots: dict[str, str] = field(default_factory=dict)
+    """Where they were recorded, which after a move is not where they are."""
+    had_bad: bool = False
+    totals: Totals = (0, 0, None)
+
+
+def build(db: Path, request: Request) -> BuildReport:
+    with ExitStack() as stack:
+        with objects.remembering(), reading(listed(request.paths, 1) or str(db), "shards"):
+            for target in (*request.paths, *request.sidecars.values()):
+                if not storage.exists(target.base):
+                    raise ShardcatError(f"{target} does not exist. Check the path.")
+            name = request.dataset_name
+            with suppress(OSError):  # The commit reports a folder that cannot be made.
+                db.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(commit.claim_dataset(db, name))
+            before = _look(db, name)
+            dataset, old = resolve(request, before.datasets), before.datasets.get(name)
+            same_rows = old is not None and old.settings.options == dataset.settings.options
+            plan = make_plan(dataset, before.shards if same_rows else {}, list(request.paths))
+        if request.replace and not plan.paths:
+            raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
+        return _Build(db, request, dataset, plan, before).run()
+
+
+def _look(db: Path, name: str) -> _Before:
+    with open_if_built(db) as connection:
+        datasets = records.load_datasets(connection, db) if connection else {}
+        if connection is None or name not in datasets:
+            return _Before(datasets)
+        return _Before(
+            datasets,
+            load_known(connection, datasets[name].id),
+            dict(connection.sql("SELECT name, path FROM _index.roots").fetchall()),
+            scalar(connection, "SELECT count(*) > 0 FROM bad_shards WHERE dataset = ?", name),
+            _totals(connection, name),
+        )
+
+
+def _totals(connection: Connection, name: str) -> Totals:
+    sql = "SELECT shards, rows, tokens FROM datasets WHERE dataset = ?"
+    shards, rows, tokens = connection.execute(sql, [name]).fetchall()[0]
+    return shards, rows, tokens
+
+
+class _Build:
+    def __init__(
+        self, db: Path, request: Request, dataset: Dataset, plan: Plan, before: _Before
+    ) -> None:
+        self._db, self._request, self._dataset, self._plan = db, request, dataset, plan
+        old, pruning = before.datasets.get(dataset.name), request.prune or request.replace
+        self._report = BuildReport(dataset.name, missing=[] if pruning else plan.missing)
+        self._removed = list(plan.missing) if pruning else []
+        self._report.removed = len(self._removed)
+        # With no shard left to keep, old columns and types must not linger either.
+        self._start_over = old is None or (
+            bool(plan.paths) and not plan.may_keep and not self._report.missing
+        )
+        columns = old.columns if old and not self._start_over else []
+        self._decided = {(c.part, c.field): c.payload for c in columns if c.payload is not None}
+        moved = any(before.roots.get(name) != root.path for name, root in dataset.roots.items())
+        self._outdated = before.had_bad or moved or old is None or old.settings != dataset.settings
+        self._totals, self._all_scanned = before.totals, False
+        self._warnings: list[str] = []
+        self._notes: list[str] = []
+
+    def run(self) -> BuildReport:
+        tasks, report = self._plan.tasks, self._report
+        for shard, error in self._plan.errors.items():
+            self._note_bad(shard, error)
+        suffixes = {os.path.splitext(task.parts[""].place.path)[1] for task in tasks}
+        threaded = min((THREADED_BYTES.get(suffix, 0) for suffix in suffixes), default=0)
+        size = sum(task.size for task in tasks)
+        workers = choose_workers(self._request.workers, len(tasks), size, threaded)
+        with (
+            closing(map_shards(_scan, ((self._rules(), t) for t in tasks), workers)) as scans,
+            progress_bar(f"Scanning {report.dataset}", len(tasks)) as step,
+            saving(self._commit) as save,
+        ):
+            for scan, task in zip(scans, tasks, strict=True):
+                scan = self._settled(scan, task)
+                self._warnings += scan.warnings
+                if scan.error is None:
+                    report.scanned += any(part.index for part in scan.parts.values())
+                    save(scan)
+                else:
+                    self._note_bad(scan.shard, scan.error)
+                step()
+            self._all_scanned = True
+        self._finish()
+        return report
+
+    def _note_bad(self, shard: str, error: ShardcatError) -> None:
+        self._report.bad[shard] = str(error)
+        # Its old rows cannot be read any more. But a disk's failure may pass, and erases nothing.
+        if self._request.skip_bad and not isinstance(error, UnreadableError):
+            self._removed.append(shard)
+
+    def _rules(self) -> Rules:
+        s = self._dataset.settings
+        return Rules(s.format, s.options, s.sidecars_only, s.payload, dict(self._decided))
+
+    def _settled(self, scan: ShardScan, task: ShardTask) -> ShardScan:
+        """The scan, redone if a shard ahead of it has since made other fields payload."""
+        rules, choices = self._rules(), scan.choices()
+        if any(rules.choice(*key) not in (None, payload) for key, payload in choices.items()):
+            return self._settled(scan_shard(rules, task), task)
+        self._decided |= choices
+        return scan
+
+    def _commit(self, scans: list[ShardScan]) -> None:
+        bad = self._report.bad
+        # Settings that fit no shard are a mistake, and are not recorded.
+        fits_none = self._start_over or 0 < len(bad) == len(self._plan.paths)
+        if not scans and (fits_none or not (self._outdated or self._removed or bad)):
+            return
+        with transaction(self._db) as connection:
+            dataset, counted = self._current(connection)
+            recipe = recipe_of(dataset.settings)
+            touched = commit.write_scans(connection, dataset, scans, recipe, self._removed)
+            commit.drop_unused_roots(connection, dataset)
+            if self._all_scanned:
+                self._check_named(dataset)
+                self._forget_lost_columns(dataset)
+            else:
+                dataset.settings = _met_so_far(dataset)
+            recount = counted != views.expression(dataset, "tokens")
+            self._notes = commit.publish(
+                connection, self._db, dataset, None if recount else touched
+            )
+            self._write_bad(connection, dataset)
+            self._totals = _totals(connection, dataset.name)
+        self._start_over, self._removed = False, []
+
+    def _current(self, connection: Connection) -> tuple[Dataset, str | None]:
+        """The catalog's dataset under this build's settings, and what its token totals sum."""
+        wanted = self._dataset
+        old = records.load_datasets(connection, self._db).get(wanted.name)
+        if old and self._start_over:
+            commit.drop_dataset(connection, old)
+        if old is None or self._start_over:
+            dataset = replace(wanted, columns=[])
+            commit.create_dataset(connection, dataset)
+            return dataset, None
+        dataset = replace(old, settings=wanted.settings, roots=old.roots | wanted.roots)
+        if dropped := old.settings.sidecars.keys() - wanted.settings.sidecars.keys():
+            commit.drop_parts(connection, dataset, dropped)
+        return dataset, None if dropped else views.expression(old, "tokens")
+
+    def _check_named(self, dataset: Dataset) -> None:
+        for name in (*self._request.index, *self._request.payload):
+            if (column := dataset.column(name)) is None:
+                names = [column.name for column in dataset.columns]
+                raise unknown("column", name, f"The dataset {dataset.name!r}", names)
+            if (
+                column.part in dataset.annotations
+                and column.payload != dataset.settings.payload[name]
+            ):
+                self._warnings.append(
+                    f"{name!r} is an annotation. It changes place with `catalog annotate --redo`."
+                )
+
+    def _forget_lost_columns(self, dataset: Dataset) -> None:
+        """A remembered --tokens or --domain may name a column that went with the old shards."""
+        was, met = dataset.settings, _met_so_far(dataset)
+        tokens, domain = self._request.tokens or met.tokens, self._request.domain or met.domain
+        dataset.settings = replace(was, tokens=tokens, domain=domain)
+        self._warnings += [
+            f"The dataset {dataset.name!r} has no column {then!r} now. Pass {flag} when it has."
+            for flag, then, now in (
+                ("--tokens", was.tokens, tokens),
+                ("--domain", was.domain, domain),
+            )
+            if then != now
+        ]
+
+    def _write_bad(self, connection: Connection, dataset: Dataset) -> None:
+        connection.execute(f"DELETE FROM _index.bad_shards WHERE dataset_id = {dataset.id}")
+        rows: list[dict[str, object]] = [
+            {"dataset_id": dataset.id, "shard": _text(shard), "error": _text(error)}
+            | {"path": _text(self._plan.paths[shard])}
+            for shard, error in self._report.bad.items()
+        ]
+        records.insert_rows(connection, "bad_shards", rows)
+
+    def _finish(self) -> None:
+        report = self._report
+        if report.missing:
+            self._notes.append(
+                f"{plural(len(report.missing), 'shard')} of {report.dataset!r} cannot be found: "
+                f"{listed(report.missing, 3)}. Restore them, or pass --prune to forget them."
+            )
+        warn_all(list(dict.fromkeys(self._warnings)))
+        warn_all(self._notes)
+        errors = list(report.bad.values())
+        if errors and (len(errors) == len(self._plan.paths) or not self._request.skip_bad):
+            more = f" {len(errors) - 1:,} more shards are bad." if len(errors) > 1 else ""
+            rest = " The good shards are indexed; --skip-bad goes on without the bad ones."
+            raise ShardcatError(
+                errors[0] + more + (rest if len(errors) < len(self._plan.paths) else "")
+            )
+        warn_all([f"Skipped: {error}" for error in errors])
+        report.shards, report.rows, report.tokens = self._totals
+
+
+def _met_so_far(dataset: Dataset) -> Settings:
+    """The settings, less those for columns that a later shard may yet bring."""
+    settings, names = dataset.settings, {column.name for column in dataset.columns}
+    return replace(
+        settings,
+        tokens=settings.tokens if settings.tokens in names else None,
+        domain=settings.domain if settings.domain in names else None,
+        payload={name: choice for name, choice in settings.payload.items() if name in names},
+    )
+
+
+def _scan(job: tuple[Rules, ShardTask]) -> ShardScan:
+    return scan_shard(*job)
+
+
+def _text(value: str) -> str:
+    """A file name that is not UTF-8 is spelled with escapes."""
+    return value.encode(errors="backslashreplace").decode()

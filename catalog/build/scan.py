@@ -1,0 +1,187 @@
+"""The work of a build on one shard. It touches no database, so it can run anywhere."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from catalog.build.index_file import FieldIndex, FileIndex, index_file
+from loaders import formats, storage
+from loaders.arrays.names import row_name
+from loaders.errors import ShardcatError
+from loaders.formats import image_folder
+from loaders.formats.base import File, Layout, Options, RecordFormat
+from loaders.storage import Stamp, reading
+from loaders.storage.objects import remembering
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file, and how the catalog spells its path."""
+
+    path: str
+    root: str
+    relative: str
+    images: tuple[str, ...] = ()
+    """For a folder of images: their names, in order."""
+
+    def stat(self) -> Stamp:
+        return (
+            image_folder.stat(self.path, self.relative, self.images)
+            if self.images
+            else storage.stat(self.path)
+        )
+
+
+@dataclass(frozen=True)
+class PartTask:
+    place: Place
+    before: Stamp | None
+    """What the catalog has, if anything."""
+    redo: bool
+    """Index it even if it is unchanged."""
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    shard: str
+    parts: dict[str, PartTask]
+    """The shard's own file under the name '', then its sidecars."""
+    rows: int | None
+    size: int
+
+    def afresh(self) -> "ShardTask":
+        """The same files, as a shard that the catalog has never seen."""
+        parts = {part: PartTask(todo.place, None, True) for part, todo in self.parts.items()}
+        return replace(self, parts=parts, rows=None)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What holds for all shards of a build."""
+
+    format: str | None
+    options: Options
+    sidecars_only: bool
+    named: Mapping[str, bool]
+    """By column name: whether the user made it payload."""
+    decided: Mapping[tuple[str, str], bool]
+    """By part and field: whether earlier shards made it payload."""
+
+    def choice(self, part: str, field: str) -> bool | None:
+        for name in (f"{part}_{field}", part) if part else (row_name(field, ()),):
+            if name in self.named:
+                return self.named[name]
+        return self.decided.get((part, field))
+
+
+@dataclass
+class PartScan:
+    place: Place
+    stamp: Stamp
+    format: str = ""
+    layout: Layout = field(default_factory=Layout)
+    index: FileIndex | None = None
+    """None if only the file's time or place is new."""
+
+
+@dataclass
+class ShardScan:
+    shard: str
+    rows: int = 0
+    is_new: bool = False
+    """It is new or has changed, and so gets a new id."""
+    parts: dict[str, PartScan] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    error: ShardcatError | None = None
+
+    def fields(self) -> dict[tuple[str, str], FieldIndex]:
+        """What was indexed, by part and field."""
+        indexes = ((part, found.index) for part, found in self.parts.items() if found.index)
+        return {(part, name): f for part, index in indexes for name, f in index.fields.items()}
+
+    def choices(self) -> dict[tuple[str, str], bool]:
+        """Whether each field was made payload, where its values could tell."""
+        return {key: f.payload for key, f in self.fields().items() if f.payload is not None}
+
+
+def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
+    """What is new about a shard and its sidecars. A bad file is a result, not an exception."""
+    scan = ShardScan(task.shard)
+    try:
+        for part, todo in task.parts.items():
+            # Every request is for the version first seen, so an object cannot change part-way.
+            with reading(todo.place.path, "a sidecar" if part else "a shard"), remembering():
+                _scan_part(rules, part, todo, scan)
+        if _has_new_count(task, scan):
+            return scan_shard(rules, task.afresh())
+        _count_rows(task, scan)
+    except ShardcatError as error:
+        # A copy, since the traceback would keep the file mapped.
+        scan.error, scan.parts = type(error)(str(error)), {}
+    return scan
+
+
+def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None:
+    path, before = todo.place.path, None if scan.is_new else todo.before
+    stamp = todo.place.stat()
+    same = before is not None and stamp.looks_like(before)
+    if before and same and not todo.redo:
+        scan.parts[part] = PartScan(todo.place, before)
+        return
+    # A shard that has been scanned may only have a new time, which takes a look to tell.
+    may_be_same = before is not None and bool(before.hash) and before.size == stamp.size
+    if not part and rules.sidecars_only and not todo.place.images and not may_be_same:
+        name = rules.format or formats.by_name(path)
+        if name is None:
+            raise ShardcatError(f"The name of {path} does not tell its format. Pass --format.")
+        scan.is_new = not same
+        # Text compresses to about a third. The estimate only serves to foresee a full cache.
+        size = stamp.size * (3 if formats.is_packed(path) else 1)
+        layout = Layout(cached=True, cache_bytes=size)
+        scan.parts[part] = PartScan(todo.place, stamp, name, layout, FileIndex(-1))
+        return
+    file = File(path, Options() if part else rules.options)
+    if todo.place.images:
+        stamp, file.layout.extra = image_folder.survey(path, todo.place.relative, todo.place.images)
+    else:
+        stamp = storage.stamp(path)
+    same = same or (before is not None and stamp.hash == before.hash)
+    scan.is_new = scan.is_new or not (part or same)
+    # A large file's hash is sampled. So it keeps its id, but its index is not taken on trust.
+    if same and not todo.redo and stamp.size <= storage.WHOLE_HASH_BYTES:
+        scan.parts[part] = PartScan(todo.place, stamp)
+        return
+    name = "images" if todo.place.images else formats.detect(path, None if part else rules.format)
+    index = index_file(file, name, lambda field: rules.choice(part, field))
+    if not todo.place.stat().looks_like(stamp):
+        raise file.bad("changed while it was scanned", "Build again once it is complete.")
+    if part and isinstance(formats.get(name), RecordFormat):
+        # A manifest holds one offset a row, the shard's, so a text sidecar is read from the cache.
+        file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
+    scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index)
+    scan.warnings += file.warnings
+
+
+def _has_new_count(task: ShardTask, scan: ShardScan) -> bool:
+    """Whether a mended sidecar contradicts the count that an unopened shard was given."""
+    before = task.parts[""].before
+    counts = {part.index.rows for part in scan.parts.values() if part.index} - {-1, task.rows}
+    return bool(counts) and not scan.is_new and before is not None and not before.hash
+
+
+def _count_rows(task: ShardTask, scan: ShardScan) -> None:
+    own = task.parts[""].place.path
+    counts = {
+        p.place.path: p.index.rows for p in scan.parts.values() if p.index and p.index.rows >= 0
+    }
+    if not scan.is_new and task.rows is not None and counts.setdefault(own, task.rows) != task.rows:
+        raise ShardcatError(
+            f"{own} has {counts[own]:,} rows but was indexed with {task.rows:,}. "
+            "Run `catalog drop` on its dataset and build it again."
+        )
+    leader = own if own in counts else next(iter(counts))
+    scan.rows = counts[leader]
+    for path, rows in counts.items():
+        if rows != scan.rows:
+            raise ShardcatError(
+                f"{path} has {rows:,} rows but {leader} has {scan.rows:,}. Recompute the sidecar."
+            )

@@ -1,0 +1,119 @@
+"""Grow a dataset's columns to hold what a scan found."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from catalog.build.index_file import FieldIndex
+from catalog.db.connection import Connection
+from catalog.db.records import Column, Dataset
+from catalog.db.sqltext import sql_type
+from catalog.db.views import BUILT_IN
+from loaders import settings
+from loaders.arrays.columns import is_list
+from loaders.arrays.names import free_name, row_name
+from loaders.arrays.widen import TEXT, widened
+from loaders.errors import ShardcatError
+
+
+class Schema:
+    """Collects changes to the columns, then alters the table once."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._by_field = {(column.part, column.field): column for column in dataset.columns}
+        self._before = {c.number: (c.payload, c.stored_type) for c in dataset.columns}
+
+    def absorb(self, part: str, fields: dict[str, FieldIndex]) -> None:
+        for field, found in fields.items():
+            column = self._by_field.get((part, field)) or self._add(part, field, len(fields))
+            if found.payload is not None and found.payload != column.payload:
+                self._set_role(column, found.payload)
+            column.kind = column.kind or found.kind
+            column.big |= found.big
+            column.varies |= len({column.type, found.type} - {pa.null()}) > 1
+            column.type = widened(column.type, found.type, column.big)
+            column.bytes += found.bytes
+
+    def _add(self, part: str, field: str, fields: int) -> Column:
+        dataset = self._dataset
+        settings.COLUMNS.check(
+            len(dataset.columns) + 1, f"The count of columns in {dataset.name!r}"
+        )
+        taken = {column.name for column in dataset.columns}
+        if not part:
+            name = row_name(field, taken | dataset.settings.sidecars.keys())
+            if field in dataset.settings.sidecars:
+                raise _clash(dataset, field)
+        else:
+            alone = fields == 1 and not any(column.part == part for column in dataset.columns)
+            is_sidecar = part in dataset.settings.sidecars
+            name = field if not is_sidecar else part if alone else f"{part}_{field}"
+            if name in taken or name == "sample_id":
+                raise _clash(dataset, name)
+        number = max((column.number for column in dataset.columns), default=0) + 1
+        column = Column(number, name, "", part, field, None, "", pa.null(), False, 0)
+        dataset.columns.append(column)
+        self._by_field[part, field] = column
+        return column
+
+    def _set_role(self, column: Column, payload: bool) -> None:
+        if column.payload is not None and column.name not in self._dataset.settings.payload:
+            raise ShardcatError(
+                f"Another build of {self._dataset.name!r} ran at the same time. Run this one again."
+            )
+        if payload != bool(column.payload):
+            column.sql_name = ""
+        column.payload = payload
+
+    def apply(self, connection: Connection) -> None:
+        self._name_in_sql()
+        alter = f"ALTER TABLE {self._dataset.table}"
+        for column in self._dataset.columns:
+            name, kind = column.stored_as, sql_type(column.stored_type)
+            if column.number not in self._before:
+                connection.execute(f"{alter} ADD COLUMN {name} {kind}")
+                continue
+            was_payload, old = self._before[column.number]
+            if bool(was_payload) != bool(column.payload):
+                value = f"len({name})" if is_list(old) else "NULL"
+            elif old == column.stored_type:
+                continue
+            else:
+                value = (
+                    f"to_json({name})" if pa.types.is_nested(old) and column.type == TEXT else name
+                )
+            connection.execute(f"{alter} ALTER COLUMN {name} TYPE {kind} USING ({value})::{kind}")
+
+    def _name_in_sql(self) -> None:
+        columns = self._dataset.columns
+        reserved = {*BUILT_IN, *(f"{c.name}_length".lower() for c in columns if c.payload)}
+        taken = _AnyCase([*BUILT_IN, *(column.sql_name for column in columns)])
+        for column in (column for column in columns if not column.sql_name):
+            name = column.name.replace("\0", "\\0") or "unnamed"
+            if column.payload:
+                name = f"{name}_length"
+            elif name.lower() in reserved:
+                name = f"data_{name}"
+            column.sql_name = free_name(name, taken)
+            taken.add(column.sql_name)
+
+
+class _AnyCase:
+    """A set of names as SQL sees them."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {name.lower() for name in names}
+
+    def add(self, name: str) -> None:
+        self._names.add(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return str(name).lower() in self._names
+
+
+def _clash(dataset: Dataset, name: str) -> ShardcatError:
+    return ShardcatError(
+        f"The dataset {dataset.name!r} already has a column {name!r}. "
+        "Give the sidecar or annotation another name."
+    )

@@ -1,0 +1,111 @@
+"""The commands that change the catalog."""
+
+from typing import Any
+
+import click
+
+from catalog.api import Catalog
+from catalog.cli import options
+from catalog.cli.terminal import say
+from loaders import formats
+from loaders.units import plural
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="PATH...")
+@click.option("--name", help="The dataset's name.  [default: the folder's name]")
+@click.option("--format", type=click.Choice(formats.NAMES), help="[default: told from each file]")
+@click.option("--add", is_flag=True, help="Extend the dataset with these paths.")
+@click.option("--replace", is_flag=True, help="Make these paths and options the dataset's own.")
+@click.option("--prune", is_flag=True, help="Forget shards that are no longer on disk.")
+@options.named_paths(
+    "--sidecar", "sidecar", "NAME=DIR_OR_GLOB", "A column from files aligned with the shards."
+)
+@click.option("--sidecars-only", is_flag=True, help="Count rows by the sidecars; open no shard.")
+@click.option("--tokens", metavar="COL", help="The column of token counts or token lists.")
+@click.option("--domain", metavar="COL", help="The column to show as `domain`.")
+@click.option("--index", metavar="COL", multiple=True, help="Copy this column into the catalog.")
+@click.option("--payload", metavar="COL", multiple=True, help="Leave this column in the shards.")
+@click.option(
+    "--columns",
+    metavar="A,B,C",
+    default=(),
+    type=click.UNPROCESSED,
+    help="Names for the cells of a header-less TSV or CSV, a .pt tuple's items, or a bare array.",
+)
+@click.option("--base64", metavar="COL", multiple=True, help="Decode this TSV column to bytes.")
+@click.option("--window", metavar="N", help="Cut flat token files into rows of N.")
+@click.option("--dtype", metavar="T", help="The values in raw .bin files, such as uint16.")
+@click.option(
+    "--key-split",
+    type=click.Choice(["first", "last"]),
+    help="The dot that ends a tar member's key.  [default: first]",
+)
+@click.option("--skip-bad", is_flag=True, help="List bad shards in `bad_shards`, and go on.")
+@options.workers
+@options.ray
+@options.db
+def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
+    """Index files, folders or globs as a dataset.
+
+    Building a name again scans only what is new, with the options that it was built with.
+
+    \b
+    Example:
+      catalog build corpus/documents --name web --sidecar tokens=corpus/tokens
+    """
+    report = catalog.build(*paths, **settings)
+    tokens = "" if report.tokens is None else f", {plural(report.tokens, 'token')}"
+    counts = {"scanned": report.scanned, "removed": report.removed, "skipped": len(report.bad)}
+    done = ", ".join(f"{count:,} {verb}" for verb, count in counts.items() if count)
+    say(
+        f"{report.dataset}: {plural(report.rows, 'row')}{tokens} in "
+        f"{plural(report.shards, 'shard')} ({done or 'nothing new'})"
+    )
+
+
+@click.command()
+@click.argument("dataset")
+@click.option("--count-tokens", metavar="COL", help="Count this text's tokens, as `tokens`.")
+@click.option("--tokenizer", metavar="NAME", help="A Hugging Face model, or a tokenizer.json.")
+@click.option("--hash", metavar="COL", help="SHA-256 of this column, as COL_hash.")
+@click.option("--image-info", metavar="COL", help="COL_width, COL_height and COL_valid.")
+@click.option("--function", metavar="MODULE:NAME", help="Your function or class of a RecordBatch.")
+@click.option("--join", metavar="FILE", help="Take columns from a Parquet, CSV or JSONL file.")
+@click.option("--on", metavar="KEY", help="The column to join on, or COL=FILE_COL.")
+@click.option(
+    "--as", "as_", metavar="NAME", help="The new column's name, or the prefix of several."
+)
+@click.option("--batch-size", metavar="N", default=256, show_default=True, help="Rows per call.")
+@click.option("--redo", is_flag=True, help="Compute all shards again, as after changing the code.")
+@options.workers
+@options.ray
+@click.option("--gpus", default=0.0, metavar="N", help="With --ray: GPUs for each task.")
+@options.db
+def annotate(catalog: Catalog, dataset: str, **settings: Any) -> None:
+    """Add computed columns to a dataset. A rerun does only what is missing.
+
+    \b
+    Example:
+      catalog annotate web --count-tokens text --tokenizer openai-community/gpt2
+      catalog annotate web --function scorers.py:Quality --workers 1
+    """
+    report = catalog.annotate(dataset, **settings)
+    say(
+        f"{report.dataset}: {', '.join(report.columns)} "
+        f"({plural(report.annotated, 'shard')} annotated, {report.already:,} done before)"
+    )
+
+
+@click.command()
+@click.argument("dataset")
+@options.db
+def drop(catalog: Catalog, dataset: str) -> None:
+    """Forget a dataset. No shard is deleted, and its manifests still load.
+
+    \b
+    Example:
+      catalog drop web
+    """
+    catalog.drop(dataset)
+    say(f"{dataset}: dropped")

@@ -1,0 +1,159 @@
+"""The commands that show what a model will see or saw, and that check and cache its files."""
+
+from typing import Any
+
+import click
+
+from catalog.api import Catalog
+from catalog.cli import options
+from catalog.cli.show import headline, informative, print_first
+from catalog.cli.terminal import print_json, print_table, say
+from loaders.errors import ShardcatError, listed
+from loaders.units import plural, show_size
+
+
+@click.command()
+@click.argument("manifest", required=False)
+@click.option("-o", "--output", metavar="F.html", required=True, help="The page to write.")
+@click.option("--gallery", default=12, show_default=True, metavar="N", help="Rows to show.")
+@click.option("--seed", default=0, show_default=True, help="For the draw of those rows.")
+@options.db
+def report(catalog: Catalog, manifest: str | None, output: str, gallery: int, seed: int) -> None:
+    """Write one HTML page on the catalog, or on a manifest beside its corpus.
+
+    \b
+    Example:
+      catalog report -o corpus.html
+      catalog report train.manifest -o train.html
+    """
+    catalog.report(manifest, output=output, gallery=gallery, seed=seed)
+    say(f"Wrote {output}")
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@options.as_json
+@options.db
+def diff(catalog: Catalog, a: str, b: str, as_json: bool) -> None:
+    """Count the rows that manifest B adds to A, removes and shares, and how the mixture shifts.
+
+    \b
+    Example:
+      catalog diff old.manifest new.manifest
+    """
+    facts = catalog.diff(a, b)
+    if as_json:
+        print_json(facts)
+        return
+    say(f"A is {headline(facts['a'])}")
+    say(f"B is {headline(facts['b'])}")
+    if not facts["added"] + facts["removed"]:
+        say(
+            f"They list the same rows, in {'the same' if facts['same_order'] else 'another'} order."
+        )
+    if changed := [shard["shard"] for shard in facts["changed_shards"]]:
+        say(f"{plural(len(changed), 'shard')} changed, and so shares no rows: {listed(changed)}")
+    say()
+    print_table(
+        ["", "rows", "distinct samples"],
+        [[kind, facts[kind], facts["samples"][kind]] for kind in ("added", "removed", "shared")],
+    )
+    # Shares of tokens would hide a dataset that has no token counts.
+    datasets = (entry[side] for entry in facts["by"]["dataset"] for side in "ab")
+    unit = "token" if all(d["tokens"] for d in datasets if d["rows"]) else "row"
+    share = f"{unit}_share"
+    for column, entries in informative(facts["by"]).items():
+        rows = []
+        for entry in sorted(entries, key=lambda e: -abs(e["b"][share] - e["a"][share])):
+            old, new = entry["a"], entry["b"]
+            shares = f"{old[share]:.1%}", f"{new[share]:.1%}", f"{new[share] - old[share]:+z.1%}"
+            rows.append([entry["value"], old["rows"], new["rows"], *shares])
+        names = [column, "rows in A", "rows in B", f"{unit}s of A", f"{unit}s of B", "shift"]
+        print_first(names, rows)
+
+
+@click.command()
+@click.argument("manifest")
+@click.option("--state", metavar="FILE", required=True, help="A loader's state_dict(), as JSON.")
+@click.option("--step", type=int, metavar="N", help="List this step's rows. The first step is 0.")
+@click.option("--sample", type=int, metavar="ID", help="List the steps that have this sample_id.")
+@click.option("--world-size", default=1, show_default=True, metavar="N", help="The run's ranks.")
+@options.as_json
+@options.db
+def trace(
+    catalog: Catalog,
+    manifest: str,
+    state: str,
+    step: int | None,
+    sample: int | None,
+    world_size: int,
+    as_json: bool,
+) -> None:
+    """Find the samples of a training step, or the steps of a sample.
+
+    Steps count from the run's start, across epochs, up to the end of the saved epoch.
+
+    \b
+    Example:
+      catalog trace train.manifest --state loader.json --step 4100 --world-size 8
+      catalog trace train.manifest --state loader.json --sample 4294967301 --json
+    """
+    rows = catalog.trace(manifest, state, step=step, sample=sample, world_size=world_size)
+    if as_json:
+        print_json(rows)
+    elif not rows:
+        say("No step has this sample: drop_last left it out, or it has no tokens to pack.")
+    else:
+        names = ["step", "epoch", "rank", "sample_id", "dataset", "shard", "row"]
+        # As text, numbers get no separators, and can be pasted into a command.
+        lines = [[*(str(r[name]) for name in names), "padding" * r["is_padding"]] for r in rows]
+        print_table([*names, ""], lines, right=(0, 1, 2, 3, 6))
+
+
+@click.command()
+@click.argument("manifest", required=False)
+@click.option("--deep", is_flag=True, help="Also read every row, and decode every image.")
+@options.workers
+@options.ray
+@options.db
+def verify(catalog: Catalog, manifest: str | None, deep: bool, **where: Any) -> None:
+    """Check that the files of the catalog, or of a manifest, are the ones indexed.
+
+    \b
+    Example:
+      catalog verify train.manifest --deep
+    """
+    report = catalog.verify(manifest, deep=deep, **where)
+    for problem in report.problems:
+        say(problem)
+    checked = plural(report.shards, "shard") + (
+        f" and {plural(report.rows, 'row')}" if deep else ""
+    )
+    if not report.ok:
+        raise ShardcatError(f"Found {plural(len(report.problems), 'problem')} in {checked}.")
+    say(f"Checked {checked}: no problems.")
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["warm", "status", "clear"]))
+@click.argument("manifest", required=False)
+@click.option("--columns", metavar="A,B,C", help="Warm only these columns.")
+@options.as_json
+@options.db
+def cache(
+    catalog: Catalog, action: str, manifest: str | None, columns: str | None, as_json: bool
+) -> None:
+    """Fill, measure or empty this machine's cache of Parquet and compressed shards.
+
+    \b
+    Example:
+      catalog cache warm train.manifest
+      catalog cache status
+    """
+    facts = catalog.cache(action, manifest, columns=columns.split(",") if columns else None)
+    if as_json:
+        print_json(facts)
+    else:
+        used, limit = show_size(facts["bytes"]), show_size(facts["limit"])
+        say(f"{facts['folder']}: {used} of {limit} in {plural(facts['entries'], 'file')}")

@@ -1,0 +1,1 @@
+"""The catalog's file: connections, locks, records and views."""

@@ -1,0 +1,208 @@
+"""Open the catalog file: briefly, at the right version, and with errors that name a remedy."""
+
+import os
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import duckdb
+
+from catalog.db import locks, sqltext
+from catalog.db.sqltext import literal
+from loaders.errors import ShardcatError, reason
+from loaders.storage.atomic import locked
+from loaders.storage.scratch import scratch_folder
+from loaders.units import size_setting
+
+Connection: TypeAlias = duckdb.DuckDBPyConnection
+
+VERSION = 1
+_CONFIG: dict[str, Any] = {"storage_compatibility_version": "v1.4.0"}
+
+
+@contextmanager
+def open_catalog(path: Path) -> Iterator[Connection]:
+    if not path.exists():
+        raise ShardcatError(
+            f"There is no catalog at {path}. Make one with `catalog build`, or pass --db."
+        )
+    with open_if_built(path) as connection:
+        if connection is None:
+            raise ShardcatError(f"{path} has no datasets yet. Add one with `catalog build`.")
+        yield connection
+
+
+@contextmanager
+def open_if_built(path: Path) -> Iterator[Connection | None]:
+    """None where there is no file, or a database with only the user's own tables."""
+    if not path.exists():
+        yield None
+        return
+    with _using(_open(path, read_only=True), f"read {path}") as connection:
+        yield connection if _version(connection, path) else None
+
+
+@contextmanager
+def transaction(path: Path) -> Iterator[Connection]:
+    """One transaction, on a catalog that is created if need be. It shuts all others out."""
+    with _new_file(path) as scratch:
+        opened = duckdb.connect(scratch, config=_CONFIG) if scratch else _open(path, False)
+        with _using(opened, f"write to {path}") as connection:
+            connection.begin()
+            for version in range(_version(connection, path) + 1, VERSION + 1):
+                for file in sorted((sqltext.FOLDER / "migrations").glob(f"{version:03}/*.sql")):
+                    connection.execute(file.read_text(encoding="utf-8"))
+            yield connection
+            connection.commit()
+            if scratch:
+                connection.execute("CHECKPOINT")  # Its log is not renamed with it.
+
+
+def in_memory() -> AbstractContextManager[Connection]:
+    """An empty database, for queries that need no catalog."""
+    return _using(duckdb.connect(), "run a query")
+
+
+def scalar(connection: Connection, sql: str, *parameters: object) -> Any:
+    return connection.execute(sql, parameters).fetchall()[0][0]
+
+
+@contextmanager
+def registered(connection: Connection, name: str, table: object) -> Iterator[None]:
+    """Make an Arrow table visible to SQL under `name`."""
+    connection.register(name, table)
+    yield
+    connection.unregister(name)
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[Path | None]:
+    """Where to write a catalog that does not exist yet, or None if it does.
+
+    DuckDB refuses a file whose header is unfinished, so a new one appears by rename.
+    """
+    if path.exists():
+        yield None
+        return
+    guard, scratch = (path.with_name(f".{path.name}.{end}") for end in ("lock", "partial"))
+
+    def tidy() -> None:
+        for file in (scratch, Path(f"{scratch}.wal")):
+            file.unlink(missing_ok=True)
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(guard):
+            try:
+                tidy()
+                is_new = not path.exists()
+                yield scratch if is_new else None
+                if is_new:
+                    Path(f"{path}.wal").unlink(missing_ok=True)  # A deleted catalog's.
+                    scratch.replace(path)
+            finally:
+                tidy()
+                guard.unlink()
+    except (OSError, duckdb.Error) as error:
+        raise ShardcatError(
+            f"Cannot create {path}: {reason(error)}. Free some space or pass another --db."
+        ) from error
+
+
+def _version(connection: Connection, path: Path) -> int:
+    tables = "FROM duckdb_tables() WHERE schema_name = '_index' AND table_name = 'meta'"
+    if not scalar(connection, f"SELECT count(*) {tables}"):
+        return 0
+    version: int = scalar(connection, "SELECT version FROM _index.meta")
+    if version > VERSION:
+        raise ShardcatError(
+            f"{path} is a version {version} catalog, and this shardcat reads up to version "
+            f"{VERSION}. Upgrade shardcat."
+        )
+    return version
+
+
+@contextmanager
+def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
+    try:
+        _configure(connection)
+        yield connection
+    except duckdb.InterruptException:
+        raise KeyboardInterrupt from None
+    except duckdb.OutOfMemoryException as error:
+        raise ShardcatError(
+            f"{reason(error)}. Raise SHARDCAT_MEMORY_LIMIT or lower SHARDCAT_THREADS."
+        ) from error
+    except duckdb.Error as error:
+        raise ShardcatError(
+            f"Cannot {purpose}: {reason(error)}. "
+            "What it held before is unchanged. Check its disk, and run the command again."
+        ) from error
+    finally:
+        with suppress(duckdb.Error):  # A failed checkpoint loses nothing: the log has it all.
+            connection.close()
+
+
+def _open(path: Path, read_only: bool) -> Connection:
+    _check_is_duckdb(path)
+    tries = locks.tries()
+    while True:
+        last_try = next(tries)
+        try:
+            return duckdb.connect(path, read_only=read_only, config=_CONFIG)
+        except duckdb.Error as error:
+            holder = _holder(str(error))
+            if holder is None:
+                raise ShardcatError(
+                    f"Cannot open {path}{'' if read_only else ' for writing'}: {reason(error)}. "
+                    "Check its permissions, or pass another --db."
+                ) from error
+            if last_try:
+                raise locks.LockedError(
+                    f"{path} is locked by {holder}. Close that or let it finish, then try again."
+                ) from error
+
+
+def _check_is_duckdb(path: Path) -> None:
+    # By size and name alone: closing a descriptor on the file would drop this process's lock.
+    if path.is_dir() or path.stat().st_size < 12288 or path.suffix in (".csv", ".parquet", ".json"):
+        raise ShardcatError(f"{path} is not a DuckDB file. Pass the catalog's path as --db.")
+
+
+def _holder(message: str) -> str | None:
+    if found := re.search(r"lock is held in (.*?\(PID \d+\))", message):
+        return found[1]
+    if "different configuration" in message:
+        return f"another DuckDB connection of this process (PID {os.getpid()})"
+    return "another process" if "Could not set lock" in message else None
+
+
+def _configure(connection: Connection) -> None:
+    settings = {"python_enable_replacements": "false", "arrow_large_buffer_size": "true"}
+    settings["enable_progress_bar"] = "false"  # It is drawn on stdout, among the results.
+    if limit := size_setting("SHARDCAT_MEMORY_LIMIT"):
+        settings["memory_limit"] = literal(f"{limit}B")
+    if threads := size_setting("SHARDCAT_THREADS"):
+        settings["threads"] = str(threads)
+    connection.execute("".join(f"SET {name} = {value};" for name, value in settings.items()))
+    # By default DuckDB spills beside the catalog, which may be read-only or shared by readers.
+    with suppress(ShardcatError, duckdb.Error):
+        connection.execute(f"SET temp_directory = {literal(str(_spill_folder()))}")
+
+
+def _spill_folder() -> Path:
+    """A folder for this process. Those of killed processes are removed on the way."""
+    scratch, prefix = scratch_folder(), f"duckdb-{socket.gethostname()}-"
+    for folder in scratch.iterdir():
+        if (pid := folder.name.removeprefix(prefix)).isdigit():
+            try:
+                os.kill(int(pid), 0)
+            except ProcessLookupError:
+                shutil.rmtree(folder, ignore_errors=True)
+            except PermissionError:
+                continue
+    return scratch / f"{prefix}{os.getpid()}"

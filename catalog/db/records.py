@@ -1,0 +1,219 @@
+"""What the catalog records about each dataset, as Python objects."""
+
+import builtins
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from catalog.db.connection import Connection, registered
+from catalog.db.sqltext import script
+from loaders import storage
+from loaders.arrays.from_json import numeric_kind
+from loaders.errors import unknown
+from loaders.formats.base import Options
+from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
+from loaders.read.file_table import FileSet
+from loaders.read.sequential import Shard, shards_of
+from loaders.storage import paths as urls
+from loaders.storage import roots
+from loaders.storage.roots import Root
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A file or folder under a root, or the matches of a glob in that folder."""
+
+    root: str
+    path: str
+    glob: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a dataset was built with."""
+
+    paths: list[Pattern] = field(default_factory=list)
+    sidecars: dict[str, Pattern] = field(default_factory=dict)
+    sidecars_only: bool = False
+    format: str | None = None
+    options: Options = field(default_factory=Options)
+    tokens: str | None = None
+    domain: str | None = None
+    payload: dict[str, bool] = field(default_factory=dict)
+    """The columns that --payload (True) and --index (False) named."""
+
+
+@dataclass
+class Column:
+    """A row of `_index.columns`, where the fields are explained."""
+
+    number: int
+    name: str
+    sql_name: str
+    part: str
+    field: str
+    payload: bool | None
+    kind: str
+    type: pa.DataType
+    big: bool
+    bytes: int
+    varies: bool = False
+
+    @property
+    def stored_as(self) -> str:
+        return f"c{self.number}"
+
+    @property
+    def type_bytes(self) -> builtins.bytes:
+        return bytes(pa.schema({"": self.type}).serialize())
+
+    @property
+    def stored_type(self) -> pa.DataType:
+        return pa.int64() if self.payload else self.type
+
+
+@dataclass
+class Dataset:
+    id: int
+    name: str
+    settings: Settings
+    roots: dict[str, Root]
+    """Where each one is now."""
+    columns: list[Column]
+
+    @property
+    def table(self) -> str:
+        return f"_index.rows_{self.id}"
+
+    @property
+    def annotations(self) -> set[str]:
+        return {column.part for column in self.columns} - {"", *self.settings.sidecars}
+
+    def column(self, name: str) -> Column | None:
+        return next((column for column in self.columns if column.name == name), None)
+
+    def path(self, root: str, relative: str) -> str:
+        return urls.resolve(self.roots[root].path, relative)
+
+
+def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
+    """All datasets, in the order of their names."""
+    columns = defaultdict(list)
+    for dataset_id, *values in connection.sql("FROM _index.columns ORDER BY number").fetchall():
+        column = Column(*values)
+        column.type = pa.ipc.read_schema(pa.py_buffer(column.type)).field(0).type
+        columns[dataset_id].append(column)
+    recorded = connection.sql(
+        "SELECT r.name, d.name, path, relative FROM _index.roots r "
+        "JOIN _index.datasets d USING (dataset_id) ORDER BY r.name"
+    ).fetchall()
+
+    known = [Root(*values) for values in recorded]
+    beside = {root.name: urls.resolve(str(db.parent), root.relative) for root in known}
+
+    def witness(root: str) -> str | None:
+        """One of a few files, since any one of them may have been deleted after a move."""
+        sql = "SELECT path FROM _index.files WHERE root = ? ORDER BY md5(path) LIMIT 32"
+        paths = (path for (path,) in connection.execute(sql, [root]).fetchall())
+        return next((p for p in paths if storage.exists(urls.resolve(beside[root], p))), None)
+
+    places = roots.locate(known, str(db.parent), witness)
+    return {
+        name: Dataset(
+            dataset_id,
+            name,
+            msgspec.json.decode(settings, type=Settings),
+            {r.name: replace(r, path=places[r.name]) for r in known if r.dataset == name},
+            columns[dataset_id],
+        )
+        for dataset_id, name, settings in connection.sql(
+            "FROM _index.datasets ORDER BY name"
+        ).fetchall()
+    }
+
+
+def load_dataset(connection: Connection, db: Path, name: str) -> Dataset:
+    datasets = load_datasets(connection, db)
+    if name not in datasets:
+        raise unknown("dataset", name, str(db), datasets)
+    return datasets[name]
+
+
+def save_dataset(connection: Connection, db: Path, dataset: Dataset) -> None:
+    forget_dataset(connection, dataset)
+    settings = msgspec.json.encode(dataset.settings).decode()
+    placed = (root.seen_from(str(db.parent), root.path) for root in dataset.roots.values())
+    tables: dict[str, list[dict[str, Any]]] = {
+        "datasets": [{"name": dataset.name, "settings": settings}],
+        "roots": [{"name": r.name, "path": r.path, "relative": r.relative} for r in placed],
+        "columns": [vars(column) | {"type": column.type_bytes} for column in dataset.columns],
+    }
+    for table, rows in tables.items():
+        insert_rows(connection, table, [row | {"dataset_id": dataset.id} for row in rows])
+
+
+def forget_dataset(connection: Connection, dataset: Dataset) -> None:
+    for table in ("datasets", "roots", "columns"):
+        connection.execute(f"DELETE FROM _index.{table} WHERE dataset_id = {dataset.id}")
+
+
+def insert_rows(connection: Connection, table: str, rows: list[dict[str, object]]) -> None:
+    if rows:
+        with registered(connection, "new_rows", pa.Table.from_pylist(rows)):
+            connection.execute(f"INSERT INTO _index.{table} BY NAME FROM new_rows")
+
+
+def load_inventory(connection: Connection, datasets: dict[str, Dataset]) -> Inventory:
+    """The catalog as a manifest lists it."""
+    shards = connection.sql(script("inventory_shards")).to_arrow_table().combine_chunks()
+    files = connection.sql("SELECT * EXCLUDE (recipe) FROM _index.files ORDER BY shard_id, part")
+    unscanned = connection.sql(
+        "SELECT DISTINCT dataset_id FROM _index.shards JOIN _index.files USING (shard_id) "
+        "WHERE hash = ''"
+    ).fetchall()
+    return Inventory(
+        [_describe(dataset, (dataset.id,) in unscanned) for dataset in datasets.values()],
+        [root for dataset in datasets.values() for root in dataset.roots.values()],
+        shards,
+        files.to_arrow_table().combine_chunks(),
+    )
+
+
+def load_shards(connection: Connection, datasets: dict[str, Dataset]) -> list[Shard]:
+    """These datasets' shards, ready to read."""
+    inventory = load_inventory(connection, datasets)
+    shards = inventory.shards.filter(
+        pc.is_in(inventory.shards["dataset"], pa.array(datasets, pa.large_string()))
+    )
+    files = inventory.files.filter(pc.is_in(inventory.files["shard_id"], shards["shard_id"]))
+    places = {root.name: root.path for root in inventory.roots}
+    return shards_of(FileSet(shards, files, inventory.datasets, places), shards, inventory.datasets)
+
+
+def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:
+    totals: dict[str, int] = defaultdict(int)
+    for column in dataset.columns:
+        totals[column.part] += column.bytes
+    columns = []
+    for column in sorted(dataset.columns, key=lambda column: bool(column.part)):
+        kind, dtype = (column.kind, "") if column.kind else numeric_kind(column.type)
+        share = column.bytes / max(totals[column.part], 1)
+        columns.append(
+            ColumnInfo(
+                column.name,
+                column.part,
+                column.field,
+                kind,
+                dtype,
+                bool(column.payload),
+                share,
+                column.type_bytes,
+                column.varies,
+            )
+        )
+    return DatasetInfo(dataset.name, dataset.settings.options, columns, unscanned)

@@ -1,0 +1,117 @@
+"""Write the views `by_dataset.<name>` and `samples` from the recorded columns."""
+
+from collections.abc import Collection
+from typing import Literal
+
+import pyarrow as pa
+
+from catalog.db.connection import Connection
+from catalog.db.records import Column, Dataset
+from catalog.db.sqltext import literal, quoted, script, sql_type
+from loaders.arrays.columns import is_list
+from loaders.arrays.widen import TEXT, widen_all
+from loaders.errors import ShardcatError, listed, unknown
+
+BUILT_IN = (
+    *("sample_id", "dataset", "shard_id", "shard", "shard_index", "row_idx", "dataset_row"),
+    *("source", "domain", "tokens", "draw_key"),
+)
+
+Role = Literal["source", "domain", "tokens"]
+
+_TYPES = {"dataset": "VARCHAR", "shard": "VARCHAR", "source": "VARCHAR", "domain": "VARCHAR"}
+
+
+def feeding(dataset: Dataset, role: Role) -> Column | None:
+    """The data's column behind a built-in one."""
+    named = {"tokens": dataset.settings.tokens, "domain": dataset.settings.domain}.get(role)
+    column = dataset.column(named or role)
+    if column is None:
+        if named:
+            names = [column.name for column in dataset.columns]
+            raise unknown("column", named, f"For --{role}, the dataset {dataset.name!r}", names)
+        return None
+    if role == "tokens":
+        counts = pa.types.is_integer(column.type) or pa.types.is_null(column.type)
+        usable = is_list(column.type) or column.kind == "tensor" or (counts and not column.payload)
+        need = "whole numbers or lists"
+    else:
+        usable, need = not column.payload, f"indexed values (pass --index {named})"
+    if named and not usable:
+        raise ShardcatError(f"--{role} {named} is of type {column.type}, but needs {need}.")
+    return column if usable else None
+
+
+def expression(dataset: Dataset, role: Role) -> str:
+    """A built-in column's value for a row `r` of the dataset's table."""
+    column = feeding(dataset, role)
+    value = f"r.{column.stored_as}" if column else "NULL"
+    if role == "tokens":
+        return f"len({value})" if column and is_list(column.stored_type) else f"{value}::BIGINT"
+    if role == "domain":
+        return f"{value}::VARCHAR"
+    return (
+        f"coalesce({value}::VARCHAR, {literal(dataset.name)})" if column else literal(dataset.name)
+    )
+
+
+def visible(dataset: Dataset) -> list[Column]:
+    """The data's columns, less those that a built-in column of the same name shows unchanged."""
+
+    def is_shown_as(column: Column, role: Role) -> bool:
+        same = pa.types.is_integer(column.type) if role == "tokens" else column.type == TEXT
+        return column.name == role and same and feeding(dataset, role) is column
+
+    roles: tuple[Role, ...] = ("source", "domain", "tokens")
+    return [c for c in dataset.columns if not any(is_shown_as(c, role) for role in roles)]
+
+
+def write_dataset_view(connection: Connection, dataset: Dataset) -> None:
+    columns = (f",\n    r.{c.stored_as} AS {quoted(c.sql_name)}" for c in visible(dataset))
+    connection.execute(
+        script(
+            "dataset_view",
+            view=quoted(dataset.name),
+            table=dataset.table,
+            name=literal(dataset.name),
+            source=expression(dataset, "source"),
+            domain=expression(dataset, "domain"),
+            tokens=expression(dataset, "tokens"),
+            columns="".join(columns),
+        )
+    )
+
+
+def write_samples_view(connection: Connection, datasets: Collection[Dataset]) -> dict[str, str]:
+    """Returns, by lower-case name, a note on each column that had to be left out."""
+    holders: dict[str, dict[str, Column]] = {}
+    for dataset in sorted(datasets, key=lambda dataset: dataset.id):
+        for column in visible(dataset):
+            holders.setdefault(column.sql_name.lower(), {})[dataset.name] = column
+    shared, notes = [], {}
+    for key, columns in holders.items():
+        name = next(iter(columns.values())).sql_name
+        big = any(column.big and not column.payload for column in columns.values())
+        kind = widen_all((column.stored_type for column in columns.values()), big)
+        if kind is None:
+            views = (
+                f"by_dataset.{quoted(d)} ({sql_type(c.stored_type)})" for d, c in columns.items()
+            )
+            notes[key] = (
+                f"The column {name!r} is left out of `samples`, as no type holds all its values. "
+                f"It is in {listed(views)}."
+            )
+        else:
+            shared.append((quoted(name), sql_type(kind), columns))
+    selects = [
+        "SELECT "
+        + ", ".join(BUILT_IN)
+        + "".join(f", {n if d.name in has else 'NULL'}::{kind} AS {n}" for n, kind, has in shared)
+        + f" FROM by_dataset.{quoted(d.name)}"
+        for d in datasets
+    ]
+    types = _TYPES | {"draw_key": "UBIGINT"}
+    nulls = ", ".join(f"NULL::{types.get(name, 'BIGINT')} AS {name}" for name in BUILT_IN)
+    body = "\nUNION ALL\n".join(selects) or f"SELECT {nulls} WHERE false"
+    connection.execute(f"CREATE OR REPLACE VIEW samples AS\n{body}")
+    return notes

@@ -1,0 +1,119 @@
+"""`catalog show`: what a catalog or a manifest holds, as JSON values."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from catalog.db import records, views
+from catalog.db.connection import Connection, open_catalog
+from catalog.db.sqltext import sql_type
+from catalog.inspect.listing import Listing, Workspace, facets_of
+from catalog.inspect.tallies import amounts, mixture_of, tally
+from catalog.inspect.verify import manifest_tasks
+from loaders.errors import ShardcatError
+from loaders.manifest.file import Manifest
+from loaders.media.images import Decoder
+from loaders.read.manifest_reader import Rows
+from loaders.read.sequential import Shard
+from loaders.storage.cache import Cache
+
+_CHECKS_AT_ONCE = 16  # On a network, each is a round trip.
+
+
+def describe_catalog(db: Path) -> dict[str, Any]:
+    with open_catalog(db) as connection:
+        datasets = records.load_datasets(connection, db)
+        totals = connection.sql("SELECT * EXCLUDE (dataset) FROM datasets").to_arrow_table()
+        formats = connection.sql("SELECT dataset, list(DISTINCT format) FROM shards GROUP BY 1")
+        bad = connection.sql("SELECT dataset, count(*) FROM bad_shards GROUP BY 1")
+        formats_of, bad_of = dict(formats.fetchall()), dict(bad.fetchall())
+    described = []
+    for row in totals.to_pylist():
+        dataset = datasets[row["name"]]
+        shown = views.visible(dataset)
+        columns = [
+            {
+                "name": column.name,
+                "sql_name": column.sql_name if column in shown else column.name,
+                "type": column.kind or sql_type(column.type),
+                "payload": bool(column.payload),
+                "from": column.part or None,
+            }
+            for column in dataset.columns
+        ]
+        row["root"] = dataset.roots[dataset.name].path
+        row["formats"] = sorted(formats_of.get(dataset.name, []))
+        described.append(row | {"bad_shards": bad_of.get(dataset.name, 0), "columns": columns})
+    rows = sum(dataset["rows"] for dataset in described)
+    return {"catalog": str(db), "rows": rows, "datasets": described}
+
+
+def describe_manifest(space: Workspace, manifest: Manifest) -> dict[str, Any]:
+    facets = facets_of(manifest)
+    listing = space.listing("_chosen", manifest, facets)
+    by = {
+        column: [
+            {"value": entry.value} | amounts(entry, listing)
+            for entry in tally(space.connection, column, listing)
+        ]
+        for column in facets
+        if column in listing.columns
+    }
+    return manifest_facts(space.connection, manifest, listing) | {"by": by}
+
+
+def manifest_facts(connection: Connection, manifest: Manifest, listing: Listing) -> dict[str, Any]:
+    """All that `show` says of a manifest, but for its breakdown by columns."""
+    header, selected = manifest.header, manifest.shards["selected"].to_numpy()
+    rows = np.bincount(manifest.dataset_codes, selected)
+    stored = (column.name for dataset in header.datasets for column in dataset.columns)
+    samples, copies = np.unique(manifest.table()["sample_id"].to_numpy(), return_counts=True)
+    read = np.bincount(manifest.shards_of(samples), minlength=len(selected)).tolist()
+    shards = manifest.shards.select(["dataset", "shard", "rows"]).to_pylist()
+    reader = Rows(manifest, None, Decoder("bytes"), as_rows=lambda *_: [])
+    return {
+        "manifest": manifest.path,
+        "rows": header.rows,
+        "tokens": listing.tokens,
+        "samples": len(samples),
+        "repeats": [
+            {"copies": times, "samples": count}
+            for times, count in enumerate(np.bincount(copies).tolist())
+            if count
+        ],
+        "shards": int(np.count_nonzero(selected)),
+        "datasets": {d.name: int(count) for d, count in zip(header.datasets, rows, strict=True)},
+        "mixture": mixture_of(connection, manifest, listing),
+        "shard_use": [
+            shard | {"read": count, "share": count / shard["rows"]}
+            for shard, count in zip(shards, read, strict=True)
+            if count
+        ],
+        "cache_bytes": reader.cache_bytes(),
+        "cache_limit": reader.context.cache.limit,
+        "stale": _stale(manifest, reader.context.cache),
+        "columns": list(dict.fromkeys(["sample_id", *stored, *manifest.carried])),
+        "roots": manifest.roots,
+        "fingerprint": header.fingerprint,
+        "command": header.origin.command,
+        "sql": header.origin.sql,
+        "generated_sql": bool(header.origin.report),
+    }
+
+
+def _stale(manifest: Manifest, cache: Cache) -> list[dict[str, str]]:
+    """The shards that a loader would refuse, each with the first reason."""
+
+    def problem(shard: Shard) -> dict[str, str] | None:
+        try:
+            for entry in shard.entries.values():
+                entry.check(cache)
+        except ShardcatError as error:
+            return {"path": shard.path, "problem": str(error)}
+        return None
+
+    shards = (shard for shard, _ in manifest_tasks(manifest, deep=False))
+    with ThreadPoolExecutor(_CHECKS_AT_ONCE) as pool:
+        return list(filter(None, pool.map(problem, shards)))

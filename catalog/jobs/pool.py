@@ -1,0 +1,120 @@
+"""The seam for work over shards: a plain function of one task, run here or in other processes."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pickle import PicklingError
+from typing import TypeAlias, TypeVar
+
+from catalog.jobs.cluster import Cluster, map_on_cluster
+from loaders.errors import ShardcatError
+from loaders.settings import cores
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Starting a pool takes about half a second, in which one process gets through this much.
+_POOL_BYTES = 64 << 20
+_BYTES_PER_TASK = 64 << 10
+# With smaller files the time goes to Python, and with more data a pool's start no longer shows.
+_THREADED_TASK_BYTES = 1 << 20
+THREADED_BYTES = {".parquet": 8 << 30, ".tar": 2 << 30}
+
+
+@dataclass(frozen=True)
+class Threads:
+    """For work inside Arrow and numpy, which release the GIL. Threads start at once."""
+
+    count: int
+
+
+Workers: TypeAlias = Cluster | Threads | int
+
+
+def choose_workers(
+    workers: Cluster | int | None, tasks: int, size: int, threaded_bytes: int = 0
+) -> Workers:
+    """The number asked for. By default one per core, or one if the work is small.
+
+    They are threads if the work is less than `threaded_bytes`.
+    """
+    if isinstance(workers, Cluster):
+        return workers if tasks else 1
+    if workers is None:
+        workers = min(cores(), 32) if size + tasks * _BYTES_PER_TASK > _POOL_BYTES else 1
+        if workers > 1 and _THREADED_TASK_BYTES * tasks < size < threaded_bytes:
+            return Threads(workers)
+    return max(1, min(workers, tasks))
+
+
+def map_shards(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: Workers
+) -> Generator[Result, None, None]:
+    """Results in the order of `tasks`, which is consumed only a little ahead of them.
+
+    Closing the generator stops the workers.
+    """
+    if isinstance(workers, Cluster):
+        yield from map_on_cluster(function, tasks, workers)
+    elif isinstance(workers, Threads):
+        threads = ThreadPoolExecutor(workers.count)
+        try:
+            yield from _in_order(threads, function, tasks, workers.count)
+        finally:
+            threads.shutdown(cancel_futures=True)
+    elif workers == 1:
+        yield from map(function, tasks)
+    else:
+        yield from _in_processes(function, tasks, workers)
+
+
+def _in_order(
+    pool: Executor, function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Generator[Result, None, None]:
+    running: deque[Future[Result]] = deque()
+    for task in tasks:
+        running.append(pool.submit(function, task))
+        if len(running) >= 3 * workers:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+def _in_processes(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Generator[Result, None, None]:
+    # Unlike multiprocessing, loky neither forks a threaded process nor reruns the user's script.
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(workers, initializer=_serve, initargs=(os.getpid(),))
+    try:
+        yield from _in_order(pool, function, tasks, workers)
+    except BrokenExecutor as error:
+        raise ShardcatError(
+            "A worker process died, perhaps for lack of memory. Finished shards are kept: "
+            "run the command again with fewer --workers."
+        ) from error
+    except PicklingError as error:
+        raise ShardcatError(
+            "The work cannot be sent to other processes, as it holds something that does not "
+            "pickle. Pass --workers 1, or give a class for each worker to make."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _serve(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

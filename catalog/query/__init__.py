@@ -1,0 +1,1 @@
+"""From SQL to tables and manifests."""

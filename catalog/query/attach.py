@@ -1,0 +1,118 @@
+"""`--with NAME=FILE`: a manifest or a data file as a temporary table."""
+
+import glob
+import os
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.build.index_file import index_file
+from catalog.db.connection import Connection, registered
+from catalog.db.sqltext import literal, quoted, script, sql_type
+from catalog.jobs.progress import warn_all
+from loaders import formats, storage
+from loaders.arrays.columns import Ints, is_list
+from loaders.errors import ShardcatError, UsageError
+from loaders.formats.base import File, Options
+from loaders.formats.compression import split_name
+from loaders.formats.text.lines import open_utf8
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import ROW_MASK, starts_manifest
+from loaders.storage import paths, reading
+
+Paths = Mapping[str, str | os.PathLike[str]]
+
+
+def attach_all(connection: Connection, files: Paths | None) -> None:
+    for name, path in (files or {}).items():
+        if not name or name.lower() in ("samples", "shards", "datasets", "bad_shards"):
+            raise UsageError(f"--with cannot name a table {name!r}. Choose another name.")
+        attach(connection, name, paths.absolute(path))
+
+
+def attach(connection: Connection, name: str, path: str) -> None:
+    """Make the file a table, whose `rowid` follows the file's order unless it is Parquet."""
+    if not storage.is_file(path):
+        raise ShardcatError(f"There is no file {path} for the table {name!r}. Check the path.")
+    with reading(path, "a table"):
+        if is_manifest(path):
+            with registered(connection, "@incoming", translated_table(connection, Manifest(path))):
+                connection.execute(f'CREATE TEMP TABLE {quoted(name)} AS FROM "@incoming"')
+        elif split_name(path)[1] == ".txt":
+            with open_utf8(File(path, Options())) as (stream, _):
+                words = stream.read().decode().split()
+            _store(connection, name, pa.table({"value": pa.array(words, pa.large_string())}))
+        elif (kind := formats.detect(path)) == "parquet" and not paths.is_url(path):
+            source = f"read_parquet({literal(glob.escape(path))}, hive_partitioning = false)"
+            connection.execute(f"CREATE TEMP VIEW {quoted(name)} AS FROM {source}")
+        else:
+            _store(connection, name, read_table(path, kind))
+
+
+def is_manifest(path: str | os.PathLike[str]) -> bool:
+    return starts_manifest(storage.read_range(os.fspath(path), 0, 1 << 16))
+
+
+def read_table(path: str, format_name: str) -> pa.Table:
+    """A whole file, by the readers that `build` uses. DuckDB's own guess types from a sample."""
+    file = File(path, Options())
+    index = index_file(file, format_name, lambda field: False)
+    warn_all(file.warnings)
+    if not index.fields:
+        # An empty log of bad rows must still be good for an anti-join.
+        return pa.table({"sample_id": pa.nulls(index.rows, pa.int64())})
+    return pa.table({name or "unnamed": field.values for name, field in index.fields.items()})
+
+
+def _store(connection: Connection, name: str, table: pa.Table) -> None:
+    numbered = table.rename_columns([f"c{at}" for at in range(table.num_columns)])
+    columns = (
+        f"c{at}::{sql_type(f.type)} AS {quoted(f.name)}" for at, f in enumerate(table.schema)
+    )
+    with registered(connection, "@incoming", numbered):
+        connection.execute(
+            f'CREATE TEMP TABLE {quoted(name)} AS SELECT {", ".join(columns)} FROM "@incoming"'
+        )
+
+
+def translated_table(connection: Connection, manifest: Manifest) -> pa.Table:
+    """A manifest's rows, under this catalog's sample ids."""
+    table, new_ids = manifest.table(), _translation(connection, manifest)
+    if new_ids is not None:
+        for column in ("sample_id", *manifest.header.refs):
+            ids = pa.chunked_array([_translated(chunk, new_ids) for chunk in table[column].chunks])
+            table = table.set_column(table.schema.names.index(column), column, ids)
+    return table
+
+
+def _translation(connection: Connection, manifest: Manifest) -> Ints | None:
+    """This catalog's shard ids, indexed by the manifest's. None if they are the same."""
+    ours = {
+        (dataset, shard, digest): shard_id
+        for shard_id, dataset, shard, _, _, digest in connection.sql(
+            script("inventory_shards")
+        ).fetchall()
+    }
+    used = [
+        shard for shard in manifest.shards.to_pylist() if shard["selected"] + shard["referenced"]
+    ]
+    new_ids = np.arange(max(shard["shard_id"] for shard in used) + 1)
+    for shard in used:
+        identity = shard["dataset"], shard["shard"], shard["hash"]
+        if identity not in ours:
+            raise ShardcatError(
+                f"{manifest.path} has rows of {shard['shard']} in {shard['dataset']!r}, "
+                "and this catalog lacks that shard or has another version of it. "
+                "Pass the --db that made the manifest, or make the manifest again."
+            )
+        new_ids[shard["shard_id"]] = ours[identity]
+    return None if (new_ids == np.arange(len(new_ids))).all() else new_ids
+
+
+def _translated(array: pa.Array, new_ids: Ints) -> pa.Array:
+    if is_list(array.type):
+        return type(array).from_arrays(array.offsets, _translated(array.values, new_ids))
+    ids = array.fill_null(0).to_numpy()
+    mask = array.is_null().to_numpy(zero_copy_only=False)
+    return pa.array(new_ids[ids >> 32] << 32 | ids & ROW_MASK, mask=mask)

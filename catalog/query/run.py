@@ -1,0 +1,121 @@
+"""Run a user's SQL on a read-only connection, and explain it when it fails."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import duckdb
+import pyarrow as pa
+
+from catalog.db.connection import Connection, scalar
+from catalog.db.records import Column, Dataset
+from catalog.db.sqltext import quoted
+from loaders.arrays.widen import HUGE
+from loaders.errors import ShardcatError, UsageError
+
+if TYPE_CHECKING:
+    from sqlalchemy.sql.expression import ClauseElement
+
+Query: TypeAlias = "str | ClauseElement"
+
+
+def as_text(query: Query) -> str:
+    if isinstance(query, str):
+        return query
+    from catalog.query.alchemy import compile_query
+
+    return compile_query(query)
+
+
+@contextmanager
+def explained(datasets: dict[str, Dataset]) -> Iterator[None]:
+    """Report a failure in the block as the fault of the user's SQL."""
+    try:
+        yield
+    except (duckdb.InterruptException, duckdb.OutOfMemoryException):
+        raise
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        message = str(error).strip()
+        raise ShardcatError(f"{message}\n{_remedy(message, datasets)}") from error
+
+
+def _remedy(message: str, datasets: dict[str, Dataset]) -> str:
+    if "read-only" in message:
+        return "Queries only read the catalog. To change it, use `catalog shell`."
+    missing = re.search(r'column (?:named )?"(.+?)"', message)
+    name = missing[1].lower() if missing and "Binder" in message else None
+    for dataset in datasets.values():
+        for column in dataset.columns:
+            if column.payload and column.name.lower() == name:
+                return _is_payload(column)
+            if column.sql_name.lower() == name:
+                return f"The view by_dataset.{quoted(dataset.name)} has a column of that name."
+    return "Correct the query. `catalog show` lists the datasets and their columns."
+
+
+def _is_payload(column: Column) -> str:
+    return (
+        f"{column.name!r} is payload: it stays in the shards, and comes in the rows of "
+        f"a manifest. Use {column.sql_name}, or build with --index {column.name}."
+    )
+
+
+def namesake(dataset: Dataset) -> Column | None:
+    """Payload that has its dataset's name. SQL takes that name for the view's whole row."""
+    name = dataset.name.lower()
+    return next((c for c in dataset.columns if c.payload and c.name.lower() == name), None)
+
+
+def refuse_namesakes(connection: Connection, query: str, datasets: dict[str, Dataset]) -> None:
+    for column in filter(None, map(namesake, datasets.values())):
+        nodes: list[dict[str, Any]] = []
+        tree = scalar(connection, "SELECT json_serialize_sql(?::VARCHAR)", query.lower())
+        json.loads(tree, object_hook=nodes.append)
+        name = column.name.lower()
+        is_read = any(node.get("table_name") == name and not node["alias"] for node in nodes)
+        if is_read and any(node.get("column_names") == [name] for node in nodes):
+            raise ShardcatError(
+                f"{_is_payload(column)} If you mean another table's {name}, give the view an alias."
+            )
+
+
+def last_statement(connection: Connection, sql: str) -> str:
+    """Run all statements but the last, such as SET or CREATE TEMP TABLE, and return that one."""
+    statements = connection.extract_statements(sql)
+    if not statements:
+        raise UsageError("The query is empty. Give some SQL, such as 'FROM samples LIMIT 5'.")
+    for statement in statements[:-1]:
+        connection.execute(statement.query)
+        connection.complete()
+    text = statements[-1].query.encode()
+    # It may be put inside another query, so it must not end in a semicolon or a comment.
+    for start, kind in reversed(duckdb.tokenize(text.decode())):
+        if kind != duckdb.token_type.comment and text[start : start + 1] != b";":
+            break
+        text = text[:start]
+    return text.decode() + "\n"
+
+
+def run_query(connection: Connection, sql: str, datasets: dict[str, Dataset]) -> Any:
+    """The result of the last statement as a DuckDB relation, or None if it has none."""
+    query = last_statement(connection, sql)
+    refuse_namesakes(connection, query, datasets)
+    return connection.sql(query)
+
+
+def to_table(relation: Any) -> pa.Table:
+    """A result as Arrow. Sums, which DuckDB makes 128-bit, come as int64 where they fit."""
+    if relation is None:
+        return pa.table({})
+    table = relation.to_arrow_table()
+    for at, (field, kind) in enumerate(zip(table.schema, relation.types, strict=True)):
+        if field.type == HUGE and str(kind) == "HUGEINT":
+            try:
+                table = table.set_column(at, field.name, table.column(at).cast(pa.int64()))
+            except pa.ArrowInvalid:
+                continue
+    return table

@@ -1,0 +1,245 @@
+"""`catalog mix`: interleave manifests by weight."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from catalog.db.connection import Connection, scalar
+from catalog.db.records import Dataset
+from catalog.db.sqltext import literal, quoted, script, sql_type
+from catalog.db.types import index_type
+from catalog.jobs.progress import log
+from catalog.query.attach import translated_table
+from catalog.query.run import explained
+from catalog.query.to_manifest import CHOSEN, ManifestReport, query_to_manifest, this_command
+from loaders.arrays.widen import has_big_integers, widen_all
+from loaders.errors import ShardcatError, UsageError, listed
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import Origin
+from loaders.order.permutation import key_from, subkeys
+from loaders.units import parse_count
+
+_RUNNING = (
+    'sum("@size") OVER (PARTITION BY "@input" ORDER BY "@place" ROWS UNBOUNDED PRECEDING) - "@size"'
+)
+
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class ComponentReport:
+    """Amounts are in the mix's unit."""
+
+    name: str
+    weight: float
+    wanted: int
+    available: int
+    delivered: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class MixReport(ManifestReport):
+    unit: str = "rows"
+    components: list[ComponentReport] = field(default_factory=list)
+
+
+def mix(
+    connection: Connection,
+    datasets: dict[str, Dataset],
+    given: Sequence[tuple[str | os.PathLike[str], float | str]],
+    output: str | os.PathLike[str],
+    unit: str,
+    size: int | str,
+    seed: int,
+) -> MixReport:
+    if unit not in ("rows", "tokens"):
+        raise UsageError(f"--unit is {unit!r}. Choose rows or tokens.")
+    if size not in ("longest", "shortest") and not (size := parse_count(size, "--size")):
+        raise UsageError("--size is 0. Give a count, longest or shortest.")
+    inputs, weights = _open(given)
+    names, by_rows = _names(inputs), unit == "rows"
+    with explained(datasets):
+        columns, tables = _inputs(connection, inputs, names, seed, need_tokens=not by_rows)
+        totals = [
+            len(m) if by_rows else _tokens(connection, m, t)
+            for m, t in zip(inputs, tables, strict=True)
+        ]
+    wanted = amounts(weights, totals, size, by_rows)
+    rows = (
+        f"({at}, {literal(names[at])}, '{float(weights[at])!r}'::DOUBLE, {totals[at]}::BIGINT, "
+        f"{wanted[at] // totals[at]}, {wanted[at] % totals[at]}, '{phase!r}'::DOUBLE)"
+        for at, phase in enumerate(phases(weights))
+    )
+    sql = (
+        f"CREATE TEMP TABLE _shares AS FROM (VALUES {', '.join(rows)}) "
+        "t(input, name, weight, total, passes, remainder, phase);\n"
+    ) + script(
+        "mix",
+        inputs="\nUNION ALL\n".join(tables),
+        columns=", ".join(f"r.{quoted(name)}" for name in columns),
+        names=", ".join(map(literal, names)),
+        size="1" if by_rows else "tokens",
+        before='"@place"' if by_rows else _RUNNING,
+        partial_before=_RUNNING,
+    )
+    planned = list(zip(names, map(float, weights), wanted, totals, strict=True))
+    facts = [{"name": n, "weight": w, "wanted": a, "available": t} for n, w, a, t in planned]
+    origin = Origin(this_command(), sql, {"unit": unit, "components": facts})
+    refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
+    written = query_to_manifest(connection, datasets, sql, output, origin, refs, total_order=True)
+    amount = "count(*)" if by_rows else "sum(tokens)::BIGINT"
+    counts = connection.sql(
+        f"SELECT component::VARCHAR, {amount}, count(*) FROM {CHOSEN} GROUP BY 1"
+    )
+    got = {name: counted for name, *counted in counts.fetchall()}
+    reports = [ComponentReport(*plan, *got.get(plan[0], (0, 0))) for plan in planned]
+    return MixReport(**vars(written), unit=unit, components=reports)
+
+
+def _open(
+    given: Sequence[tuple[str | os.PathLike[str], float | str]],
+) -> tuple[list[Manifest], list[Fraction]]:
+    inputs, weights = [], []
+    for path, value in given:
+        try:
+            weight = Fraction(str(value))
+        except (ValueError, ZeroDivisionError):
+            weight = Fraction(-1)
+        if weight < 0:
+            raise UsageError(
+                f"{os.fspath(path)} has the weight {value!r}. Use a number, 0 or more."
+            )
+        manifest = Manifest(path)
+        if weight:
+            inputs.append(manifest)
+            weights.append(weight)
+        else:
+            log.warning("%s has the weight 0, and is left out.", manifest.path)
+    if not inputs:
+        raise UsageError("Nothing to mix. Give at least one manifest a weight above 0.")
+    return inputs, weights
+
+
+def _names(inputs: list[Manifest]) -> list[str]:
+    """Each file's stem, or where those clash, as much of its path as differs."""
+    paths = [Path(manifest.path) for manifest in inputs]
+    if len(set(paths)) < len(paths):
+        raise UsageError("A manifest is named twice. Name it once, with the sum of its weights.")
+    common = os.path.commonpath(paths)
+    relative = [path.relative_to(common) for path in paths]
+    for names in ([path.stem for path in paths], [str(p.parent / p.stem) for p in relative]):
+        if len(set(names)) == len(paths):
+            return names
+    return list(map(str, relative))
+
+
+def _inputs(
+    connection: Connection, inputs: list[Manifest], names: list[str], seed: int, need_tokens: bool
+) -> tuple[list[str], list[str]]:
+    """The mix's columns, and for each input a query that gives all of them in the same types."""
+    carried = [name for manifest in inputs for name in manifest.carried if name != "component"]
+    columns = list(dict.fromkeys(["sample_id", *carried, *(["tokens"] if need_tokens else [])]))
+    casts = {name: _cast(name, inputs) for name in columns}
+    refs = {name for manifest in inputs for name in manifest.header.refs}
+    in_catalog, queries = set(connection.sql("FROM samples").columns) - refs, []
+    for at, manifest in enumerate(inputs):
+        places = np.arange(len(manifest))
+        table = translated_table(connection, manifest).append_column("@place", [places])
+        draws = subkeys(key_from("mix", seed, names[at]), places)
+        connection.register(f"_input_{at}", table.append_column("@draw", [draws]))
+        if unmarked := refs.intersection(manifest.carried).difference(manifest.header.refs):
+            raise ShardcatError(
+                f"{min(unmarked)!r} is a --ref column in some manifests but not in "
+                f"{manifest.path}. Make them alike."
+            )
+        # A column that only other inputs carry would otherwise hide this one's own values.
+        borrowed = in_catalog.intersection(columns).difference(table.schema.names)
+        values = {name: f"NULL{casts[name]}" for name in columns}
+        values |= {name: f"s.{quoted(name)}" for name in borrowed}
+        values |= {n: f"m.{quoted(n)}{casts[n]}" for n in columns if n in table.schema.names}
+        named = ", ".join(f"{value} AS {quoted(name)}" for name, value in values.items())
+        join = " JOIN samples s ON s.sample_id = m.sample_id" if borrowed else ""
+        queries.append(
+            f'SELECT {named}, {at} AS "@input", "@place", "@draw" FROM _input_{at} m{join}'
+        )
+    return columns, queries
+
+
+def _cast(name: str, inputs: list[Manifest]) -> str:
+    """The cast that gives a column one type in all inputs, if it needs one."""
+    arrays = [manifest.table()[name] for manifest in inputs if name in manifest.carried]
+    arrays = [array for array in arrays if array.null_count < len(array)]
+    if len({array.type for array in arrays}) < 2:
+        return ""
+    big = any(has_big_integers(chunk) for array in arrays for chunk in array.chunks)
+    if (kind := widen_all((index_type(array.type) for array in arrays), big)) is None:
+        raise ShardcatError(
+            f"The manifests hold {name!r} as {listed({str(a.type) for a in arrays})}, and no "
+            "type fits them all. Cast or rename it in their queries."
+        )
+    return f"::{sql_type(kind)}"
+
+
+def _tokens(connection: Connection, manifest: Manifest, query: str) -> int:
+    counts = f"SELECT [count(*) FILTER (tokens IS NULL OR tokens < 0), sum(tokens)] FROM ({query})"
+    missing, total = scalar(connection, counts)
+    if missing or not total:
+        raise ShardcatError(
+            f"{manifest.path} has {int(missing) or len(manifest):,} rows with no token count. "
+            "Run `catalog annotate --count-tokens`, filter them out, or mix by --unit rows."
+        )
+    return int(total)
+
+
+def phases(weights: Sequence[Fraction]) -> list[float]:
+    """Offsets in (0, 1) that keep components of like weight from all falling due together."""
+    counts, seen, result = Counter(weights), Counter[Fraction](), []
+    ranks = {weight: rank for rank, weight in enumerate(sorted(counts, reverse=True))}
+    for weight in weights:
+        shift = 0.01 + 0.98 * ((0.5 + ranks[weight] * _GOLDEN) % 1)
+        result.append((seen[weight] + shift) / counts[weight])
+        seen[weight] += 1
+    return result
+
+
+def amounts(
+    weights: Sequence[Fraction], totals: Sequence[int], size: int | str, by_rows: bool
+) -> list[int]:
+    """The rows or tokens to take from each component. `size` is a count, longest or shortest."""
+    if isinstance(size, int):
+        if by_rows:
+            return _first_rows(weights, size)
+        return [round(size * weight / sum(weights)) for weight in weights]
+    choose = max if size == "longest" else min
+    ticks = choose(total / weight for total, weight in zip(totals, weights, strict=True))
+    if not by_rows:
+        return [round(ticks * weight) for weight in weights]
+    if ticks >= 1 and all(weight.denominator == 1 for weight in weights):
+        ticks = Fraction(math.floor(ticks))  # Whole cycles only, so that the ratio is exact.
+    return _rows_by(ticks, weights, phases(weights))
+
+
+def _rows_by(time: Fraction, weights: Sequence[Fraction], offsets: Sequence[float]) -> list[int]:
+    """Row k of a component falls due at (k + phase) / weight."""
+    pairs = zip(weights, offsets, strict=True)
+    return [math.ceil(time * weight - Fraction(phase)) for weight, phase in pairs]
+
+
+def _first_rows(weights: Sequence[Fraction], count: int) -> list[int]:
+    offsets = phases(weights)
+    # Each component is within one row of its share, so this time is a little early.
+    taken = _rows_by(max(count - len(weights), 0) / sum(weights, Fraction()), weights, offsets)
+    due = [(taken[at] + offsets[at]) / float(weight) for at, weight in enumerate(weights)]
+    for _ in range(count - sum(taken)):
+        at = due.index(min(due))
+        taken[at] += 1
+        due[at] = (taken[at] + offsets[at]) / float(weights[at])
+    return taken

@@ -1,0 +1,95 @@
+"""What a selection asks for, checked."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from catalog.jobs.progress import log
+from loaders.errors import UsageError
+
+SHORTFALLS = ("redistribute", "keep", "repeat", "error")
+
+Weights: TypeAlias = str | os.PathLike[str] | Mapping[Any, Any] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The arguments of `Catalog.select`."""
+
+    source: str | None
+    where: str | None
+    tokens: int | None
+    rows: int | None
+    max_per: int | None
+    carry: Sequence[str]
+    ref: Sequence[str]
+    by: str | None
+    lowest: bool
+    from_median: bool
+    min_quantile: float | None
+    sample: bool
+    temperature: float
+    normalize: bool
+    seed: int
+    per: Sequence[str]
+    weights: Weights | None
+    shortfall: str
+    hold_out_shards: int
+
+    def __post_init__(self) -> None:
+        if [self.tokens, self.rows, self.max_per].count(None) != 2:
+            raise UsageError("Give exactly one budget: --tokens, --rows or --max-per.")
+        if not 0 < self.total < 2**62:
+            raise UsageError(f"The budget is {self.total:,}. Give a positive count.")
+        if self.max_per is not None and (not self.per or self.weights is not None):
+            raise UsageError("--max-per caps each group of --per. Give --per, and no --weights.")
+        ranking = self.lowest or self.from_median or self.min_quantile is not None or self.sample
+        if ranking and self.by is None:
+            raise UsageError(
+                "--lowest, --from-median, --min-quantile and --sample need a score. Give --by."
+            )
+        if self.by and re.search(r"\s(asc|desc)\s*$", self.by, re.IGNORECASE):
+            raise UsageError("--by takes the highest first. Leave out ASC or DESC; see --lowest.")
+        if self.min_quantile is not None and not 0 <= self.min_quantile <= 1:
+            raise UsageError(f"--min-quantile is {self.min_quantile}. Give a number from 0 to 1.")
+        if not 0 < self.temperature < math.inf:
+            raise UsageError(f"--temperature is {self.temperature}. Give a number above 0.")
+        if self.shortfall not in SHORTFALLS:
+            raise UsageError(f"--shortfall is {self.shortfall!r}. Choose {', '.join(SHORTFALLS)}.")
+        if self.hold_out_shards < 0:
+            raise UsageError(f"--hold-out-shards is {self.hold_out_shards}. Give 0 or more.")
+        if not self.sample and (self.normalize or self.temperature != 1):
+            log.warning("--temperature and --normalize change nothing without --sample.")
+
+    @property
+    def total(self) -> int:
+        return self.tokens or self.rows or self.max_per or 0
+
+    @property
+    def size(self) -> str:
+        """What a row adds to a budget, in SQL."""
+        return "1::BIGINT" if self.tokens is None else "tokens"
+
+    @property
+    def unit(self) -> str:
+        return "rows" if self.tokens is None else "tokens"
+
+
+def split_list(given: str | Sequence[str]) -> list[str]:
+    """`a,b` as two items. A comma inside brackets or quotes separates nothing."""
+    items = []
+    for text in [given] if isinstance(given, str) else given:
+        depth, quote, start = 0, "", 0
+        for at, letter in enumerate(text):
+            if quote or letter in "'\"":
+                quote = "" if letter == quote else quote or letter
+            elif letter in "([)]":
+                depth += 1 if letter in "([" else -1
+            elif letter == "," and not depth:
+                items.append(text[start:at])
+                start = at + 1
+        items.append(text[start:])
+    return [item.strip() for item in items if item.strip()]

@@ -1,0 +1,203 @@
+"""`catalog select`: run a selection's script, and report wanted against delivered."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from catalog.db.connection import Connection, scalar
+from catalog.db.records import Dataset
+from catalog.db.sqltext import literal, quoted, script
+from catalog.query.attach import attach, is_manifest
+from catalog.query.run import explained, last_statement, namesake, refuse_namesakes
+from catalog.query.to_manifest import ManifestReport, query_to_manifest, this_command
+from catalog.select.request import Selection
+from catalog.select.script import Plan, held_out_query, make_plan
+from loaders import storage
+from loaders.errors import ShardcatError, listed, unknown
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import Origin
+from loaders.storage import paths
+
+
+@dataclass(frozen=True)
+class DomainReport:
+    """Amounts are in the selection's unit."""
+
+    domain: list[str | None]
+    listed: bool
+    """False if the weights leave it out."""
+    wanted: int
+    available: int
+    delivered: int
+    rows: int
+    distinct_rows: int
+    most_copies: int
+
+    @property
+    def short(self) -> bool:
+        return self.available < self.wanted
+
+    @property
+    def name(self) -> str:
+        return ", ".join("NULL" if value is None else value for value in self.domain) or "all"
+
+
+@dataclass(frozen=True)
+class SelectReport(ManifestReport):
+    unit: str = "rows"
+    wanted: int = 0
+    delivered: int = 0
+    per: list[str] = field(default_factory=list)
+    domains: list[DomainReport] = field(default_factory=list)
+    no_score: int = 0
+    """Rows left out for a NULL or NaN score."""
+    no_tokens: int = 0
+    """Rows left out for lack of a token count."""
+
+
+def select(
+    connection: Connection,
+    datasets: dict[str, Dataset],
+    wish: Selection,
+    output: str | os.PathLike[str],
+) -> SelectReport:
+    with explained(datasets):
+        setup, source, refs = _source(connection, datasets, wish)
+        plan = make_plan(connection, wish, source, for_shell=False)
+        connection.execute(plan.measure)
+        left_out = "SELECT coalesce(sum(rows), 0) FROM _bands WHERE band = ?"
+        no_score, no_tokens = (int(scalar(connection, left_out, band)) for band in (1, 0))
+        _check_supply(connection, wish, plan, no_score, no_tokens)
+        connection.execute(plan.pick)
+        texts = ", ".join(f"k{at}::VARCHAR" for at in range(len(plan.per)))
+        report = connection.sql(script("select/report", texts=texts, size=wish.size))
+        domains = [DomainReport(*row) for row in report.fetchall()]
+    facts: dict[str, Any] = {
+        "unit": wish.unit,
+        "wanted": sum(d.wanted for d in domains) if wish.max_per else wish.total,
+        "delivered": sum(d.delivered for d in domains),
+        "per": plan.per,
+        "no_score": no_score,
+        "no_tokens": no_tokens,
+    }
+    text = "\n".join([*setup, plan.measure, plan.pick, plan.result])
+    origin = Origin(this_command(), text, facts | {"domains": list(map(asdict, domains))})
+    held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(wish)).fetchall()]
+    written = query_to_manifest(
+        connection, datasets, plan.result, output, origin, refs, held_out, settled=True
+    )
+    return SelectReport(**vars(written), domains=domains, **facts)
+
+
+def selection_script(
+    connection: Connection,
+    datasets: dict[str, Dataset],
+    wish: Selection,
+    tables: Mapping[str, object],
+) -> str:
+    """A script for the stock shell. The files of --with and --from are written into it."""
+    with explained(datasets):
+        setup, source, _ = _source(connection, datasets, wish)
+        plan = make_plan(connection, wish, source, for_shell=True)
+        names = [*tables, *(["_from"] if _is_manifest(wish, datasets) else [])]
+        copies = [_as_sql(connection, name) for name in names]
+    return "\n".join([*copies, *setup, plan.measure, plan.pick, plan.result])
+
+
+def _is_manifest(wish: Selection, datasets: dict[str, Dataset]) -> bool:
+    return wish.source is not None and wish.source not in datasets and storage.is_file(wish.source)
+
+
+def _source(
+    connection: Connection, datasets: dict[str, Dataset], wish: Selection
+) -> tuple[list[str], str, list[str]]:
+    """The statements that were run to make the source, its name, and the reference columns."""
+    refs = list(wish.ref)
+    if wish.source is None:
+        return [], "samples", refs
+    if wish.source in datasets:
+        alias = " AS _rows" if namesake(datasets[wish.source]) else ""
+        return [], f"by_dataset.{quoted(wish.source)}{alias}", refs
+    query = "FROM _from"
+    if _is_manifest(wish, datasets):
+        attach(connection, "_from", paths.absolute(wish.source))
+        if is_manifest(wish.source):
+            carried = {name.lower() for name in wish.carry} - {name.lower() for name in refs}
+            refs += [name for name in Manifest(wish.source).header.refs if name.lower() in carried]
+    elif re.search(r"\b(select|from)\s", wish.source, re.IGNORECASE):
+        query = last_statement(connection, wish.source)
+        refuse_namesakes(connection, query, datasets)
+    elif Path(wish.source).suffix or os.sep in wish.source:
+        raise ShardcatError(f"There is no manifest {wish.source} to select from. Check the path.")
+    else:
+        raise unknown("dataset", wish.source, "For --from, the catalog", datasets)
+    own = {name.lower() for name in connection.sql(query).columns}
+    if "sample_id" not in own:
+        raise ShardcatError("--from gives no sample_id. Add it to the SELECT list.")
+    others = (
+        f", s.{quoted(name)}"
+        for name in connection.sql("FROM samples").columns
+        if name.lower() not in own
+    )
+    statement = script("select/0_source", query=query, others="".join(others))
+    connection.execute(statement)
+    return [statement], "_source", refs
+
+
+def _as_sql(connection: Connection, name: str) -> str:
+    """A statement that makes this temporary table or view again."""
+    views = connection.execute(
+        "SELECT sql FROM duckdb_views() WHERE temporary AND view_name = ?", [name]
+    ).fetchall()
+    if views:
+        return re.sub(r"^CREATE (TEMP )?VIEW", "CREATE TEMP VIEW", views[0][0]) + "\n"
+    table = connection.sql(f"FROM {quoted(name)}")
+    lists = []
+    for column, kind in zip(map(quoted, table.columns), table.types, strict=True):
+        values = f"SELECT to_json(coalesce(list({column} ORDER BY rowid), [])) FROM {quoted(name)}"
+        lists.append(f"unnest({literal(scalar(connection, values))}::JSON::{kind}[]) AS {column}")
+    return f"CREATE TEMP TABLE {quoted(name)} AS SELECT {', '.join(lists)};\n"
+
+
+def _check_supply(
+    connection: Connection, wish: Selection, plan: Plan, no_score: int, no_tokens: int
+) -> None:
+    keys = ", ".join(f"coalesce(k{at}::VARCHAR, 'NULL')" for at in range(len(plan.per))) or "'all'"
+    name = f"concat_ws(', ', {keys})"
+    rows = connection.sql(
+        f"SELECT {name}, rows, available, wanted, budget, share FROM _budgets ORDER BY id"
+    ).fetchall()
+    if not any(count for _, count, *_ in rows):
+        raise ShardcatError(
+            f"There is nothing to select: {_why_nothing(wish, no_score, no_tokens)}"
+        )
+    if not any(count and share for _, count, _, _, _, share in rows):
+        raise ShardcatError(
+            f"The weights name no domain that has rows. The data has: "
+            f"{listed(name for name, count, *_ in rows if count)}. Check them against --per."
+        )
+    short = [
+        f"{name} ({have:,} of {wanted:,})" for name, _, have, wanted, *_ in rows if have < wanted
+    ]
+    if short and wish.shortfall == "error":
+        raise ShardcatError(
+            f"Short of {wish.unit} in: {listed(short)}. "
+            "Lower the budget, or choose another --shortfall."
+        )
+    if not any(budget and available for _, _, available, _, budget, _ in rows):
+        raise ShardcatError(f"Every domain's budget rounds to 0 {wish.unit}. Raise the budget.")
+
+
+def _why_nothing(wish: Selection, no_score: int, no_tokens: int) -> str:
+    if no_tokens:
+        return (
+            f"{no_tokens:,} rows have no token count. Build with --tokens COL or a `tokens` "
+            "sidecar, run `catalog annotate --count-tokens`, or budget in --rows."
+        )
+    if no_score:
+        return f"--by is NULL or NaN for all {no_score:,} rows. Check the expression."
+    held = " outside the held-out shards" if wish.hold_out_shards else ""
+    return f"no rows{held} match. Loosen --where or --from{held and ', or hold out fewer'}."
