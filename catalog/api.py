@@ -235,7 +235,7 @@ class Catalog:
     ) -> SelectReport | str:
         """Write the best rows of each domain, up to a budget, or with `print_sql` give the SQL."""
         source = os.fspath(from_) if isinstance(from_, os.PathLike) else from_
-        wish = Selection(
+        request = Selection(
             source=None if source is None else as_text(source),
             where=None if where is None else as_text(where),
             tokens=None if tokens is None else parse_count(tokens, "--tokens"),
@@ -260,8 +260,8 @@ class Catalog:
             raise UsageError("Give either the manifest's path or print_sql=True.")
         with self._session(with_) as (connection, datasets):
             if output is None:
-                return selection_script(connection, datasets, wish, with_ or {})
-            return select(connection, datasets, wish, output)
+                return selection_script(connection, datasets, request, with_ or {})
+            return select(connection, datasets, request, output)
 
     def mix(
         self,

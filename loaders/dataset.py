@@ -13,7 +13,7 @@ from loaders import collate
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
 from loaders.media.images import Decoder, Mode
-from loaders.read.manifest_reader import Rows
+from loaders.read.manifest_reader import ManifestReader
 from loaders.read.references import Pick, picks_key
 from loaders.storage import paths
 
@@ -56,7 +56,7 @@ class ManifestDataset(Dataset[Any]):
         self._roots = {name: paths.absolute(folder) for name, folder in (roots or {}).items()}
         manifest = Manifest(self._path, self._roots)
         self._length, self._fingerprint = len(manifest), manifest.header.fingerprint
-        self._opened: tuple[int, Rows] | None = os.getpid(), self._rows_of(manifest)
+        self._opened: tuple[int, ManifestReader] | None = os.getpid(), self._rows_of(manifest)
 
     def __len__(self) -> int:
         return self._length
@@ -97,7 +97,7 @@ class ManifestDataset(Dataset[Any]):
         return f"{type(self).__name__}({self._path!r}, {self._length:,} rows)"
 
     @property
-    def _rows(self) -> Rows:
+    def _rows(self) -> ManifestReader:
         """This process's reader. A forked child needs its own: a lock may have been held."""
         if self._opened is None or self._opened[0] != os.getpid():
             manifest = self._opened[1].manifest if self._opened else self._reopen()
@@ -111,8 +111,8 @@ class ManifestDataset(Dataset[Any]):
         other._opened = os.getpid(), other._rows_of(self._rows.manifest)
         return other
 
-    def _rows_of(self, manifest: Manifest) -> Rows:
-        return Rows(manifest, self._columns, self._decoder, self._picks, collate.to_rows)
+    def _rows_of(self, manifest: Manifest) -> ManifestReader:
+        return ManifestReader(manifest, self._columns, self._decoder, self._picks, collate.to_rows)
 
     def _reopen(self) -> Manifest:
         manifest = Manifest(self._path, self._roots)

@@ -14,7 +14,7 @@ from loaders.arrays.address import Allocate, reused_bytes
 from loaders.dataset import ManifestDataset
 from loaders.errors import ShardcatError, UsageError
 from loaders.feed.bad_rows import BadRows
-from loaders.feed.batches import Maker
+from loaders.feed.batches import BatchMaker
 from loaders.feed.cursor import Cursor
 from loaders.feed.device import Delivery, checked_device, moved, pinned_bytes
 from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs
@@ -173,7 +173,7 @@ class Loader:
         key = plan, cursor.rank, self.dataset.transform, os.getpid()
         if self._workers is None or self._workers[0] != key:
             dataset = self._for_device(self.dataset)
-            maker = Maker(
+            maker = BatchMaker(
                 dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
             )
             allocate = pinned_bytes if self._to_gpu else reused_bytes
@@ -216,7 +216,7 @@ class Loader:
                 yield from zip(task, results.made, strict=False)
 
 
-def _workers_for(maker: Maker, count: int, allocate: Allocate) -> Workers:
+def _workers_for(maker: BatchMaker, count: int, allocate: Allocate) -> Workers:
     if maker.runs_python:
         return Processes(maker, count, allocate) if count else InCaller(maker)
     if maker.is_remote:

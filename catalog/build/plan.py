@@ -33,7 +33,7 @@ class KnownShard:
 
 
 @dataclass
-class Plan:
+class BuildPlan:
     tasks: list[ShardTask] = field(default_factory=list)
     paths: dict[str, str] = field(default_factory=dict)
     """Of all shards found."""
@@ -61,12 +61,12 @@ def recipe_of(settings: Settings) -> str:
     return json.dumps(settings.payload, sort_keys=True) if settings.payload else ""
 
 
-def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target]) -> Plan:
+def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target]) -> BuildPlan:
     settings = dataset.settings
     targets = {part: target_of(dataset, pattern) for part, pattern in settings.sidecars.items()}
     extras = {part: discover.sidecar_files(target) for part, target in targets.items()}
     places = _find(dataset, known, extras, given)
-    plan = Plan(paths={shard: place.path for shard, place in places.items()})
+    plan = BuildPlan(paths={shard: place.path for shard, place in places.items()})
     plan.missing = [shard for shard in known if shard not in places]
     pairs = {part: discover.pair(part, targets[part], extras[part], plan.paths) for part in targets}
     for shard in sorted(places, key=natural_key):
@@ -141,7 +141,11 @@ def _nothing_at(target: Target) -> ShardcatError:
 
 
 def _compare(
-    plan: Plan, shard: str, places: dict[str, Place], known: KnownShard | None, settings: Settings
+    plan: BuildPlan,
+    shard: str,
+    places: dict[str, Place],
+    known: KnownShard | None,
+    settings: Settings,
 ) -> None:
     if known and settings.format not in (None, known.files[""].format):
         known = None  # Read as another format, it has other rows.

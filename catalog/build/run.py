@@ -7,7 +7,7 @@ from pathlib import Path
 
 from catalog.build import commit
 from catalog.build.autosave import saving
-from catalog.build.plan import KnownShard, Plan, load_known, make_plan, recipe_of
+from catalog.build.plan import BuildPlan, KnownShard, load_known, make_plan, recipe_of
 from catalog.build.request import Request, resolve
 from catalog.build.scan import Rules, ShardScan, ShardTask, scan_shard
 from catalog.db import records, views
@@ -93,7 +93,7 @@ def _totals(connection: Connection, name: str) -> Totals:
 
 class _Build:
     def __init__(
-        self, db: Path, request: Request, dataset: Dataset, plan: Plan, before: _Before
+        self, db: Path, request: Request, dataset: Dataset, plan: BuildPlan, before: _Before
     ) -> None:
         self._db, self._request, self._dataset, self._plan = db, request, dataset, plan
         old, pruning = before.datasets.get(dataset.name), request.prune or request.replace

@@ -53,7 +53,7 @@ class Target:
         return os.path.dirname(self.base) if storage.is_file(self.base) else self.base
 
     def files(self) -> list[str]:
-        """Every file that it covers, apart from hidden ones and other tools' leavings."""
+        """Every file that it covers, apart from hidden ones and other tools' leftover files."""
         if urls.is_url(self.base):
             return [self.base] if storage.is_file(self.base) else _objects(self.base, self.glob)
         if not self.glob:

@@ -17,7 +17,7 @@ from loaders.arrays.from_json import numeric_kind
 from loaders.errors import unknown
 from loaders.formats.base import Options
 from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
-from loaders.read.file_table import FileSet
+from loaders.read.file_table import FileTable
 from loaders.read.sequential import Shard, shards_of
 from loaders.storage import paths as urls
 from loaders.storage import roots
@@ -192,7 +192,9 @@ def load_shards(connection: Connection, datasets: dict[str, Dataset]) -> list[Sh
     )
     files = inventory.files.filter(pc.is_in(inventory.files["shard_id"], shards["shard_id"]))
     places = {root.name: root.path for root in inventory.roots}
-    return shards_of(FileSet(shards, files, inventory.datasets, places), shards, inventory.datasets)
+    return shards_of(
+        FileTable(shards, files, inventory.datasets, places), shards, inventory.datasets
+    )
 
 
 def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:

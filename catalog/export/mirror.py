@@ -18,7 +18,7 @@ from loaders.formats.compression import split_name
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
 from loaders.read.sequential import Shard, shards_in
-from loaders.read.shard_file import Entry
+from loaders.read.shard_file import ShardFile
 from loaders.storage import paths
 
 Files = dict[str, Callable[[Path], object]]
@@ -113,7 +113,7 @@ def _folder_names(manifest: Manifest) -> dict[str, str]:
     return {root: name if uses[name] == 1 else root for root, name in names.items()}
 
 
-def _copies(name: str, entry: Entry, rows: Ints) -> Files:
+def _copies(name: str, entry: ShardFile, rows: Ints) -> Files:
     if entry.format == "images":
         return _image_files(name, entry, rows)
     files: Files = {name: partial(subsets.write_subset, entry, rows)}
@@ -138,7 +138,7 @@ def _copy(source: str, target: Path) -> None:
     target.write_bytes(content)
 
 
-def _image_files(folder: str, entry: Entry, rows: Ints) -> Files:
+def _image_files(folder: str, entry: ShardFile, rows: Ints) -> Files:
     module = subsets.record_format(entry)
     files: Files = {}
     lines = []
@@ -154,7 +154,7 @@ def _image_files(folder: str, entry: Entry, rows: Ints) -> Files:
     return files
 
 
-def _write_image(entry: Entry, record: bytes, target: Path) -> None:
+def _write_image(entry: ShardFile, record: bytes, target: Path) -> None:
     target.write_bytes(subsets.record_format(entry).parse(record, None, entry.file)["image"])
 
 

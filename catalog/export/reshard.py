@@ -14,7 +14,7 @@ from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest, shard_positions
 from loaders.media.images import Decoder
-from loaders.read.manifest_reader import Rows
+from loaders.read.manifest_reader import ManifestReader
 
 _SHARD_BYTES = 256 << 20
 _BATCH_BYTES = 32 << 20
@@ -65,11 +65,11 @@ class _AsStored(Decoder):
 
 
 @lru_cache(maxsize=1)
-def _rows(path: str, fingerprint: str) -> Rows:
+def _rows(path: str, fingerprint: str) -> ManifestReader:
     manifest = Manifest(path)
     if manifest.header.fingerprint != fingerprint:
         raise ShardcatError(f"{path} was replaced during the export. Export it to a new folder.")
-    return Rows(manifest, None, _AsStored())
+    return ManifestReader(manifest, None, _AsStored())
 
 
 def close_manifest() -> None:

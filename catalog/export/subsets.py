@@ -22,12 +22,12 @@ from loaders.formats.tar import walk
 from loaders.formats.tensor import bin as raw
 from loaders.formats.tensor import npy
 from loaders.formats.text.lines import open_utf8
-from loaders.read.shard_file import Entry
+from loaders.read.shard_file import ShardFile
 from loaders.storage import reading
 from loaders.storage.cache import Cache
 
 
-def write_subset(entry: Entry, rows: Ints, target: Path) -> None:
+def write_subset(entry: ShardFile, rows: Ints, target: Path) -> None:
     entry.check(Cache())
     with _compressed_like(entry, target) as out:
         _WRITERS[entry.format](entry, rows, out)
@@ -43,18 +43,18 @@ def copy_numbers(rows: Ints) -> list[int]:
     return list(ranks_among_equals(rows).tolist())
 
 
-def record_format(entry: Entry) -> RecordFormat:
+def record_format(entry: ShardFile) -> RecordFormat:
     module = formats.get(entry.format)
     assert isinstance(module, RecordFormat)
     return module
 
 
-def records(entry: Entry, rows: Ints) -> Iterator[bytes]:
+def records(entry: ShardFile, rows: Ints) -> Iterator[bytes]:
     for batch in _batches(entry, rows):
         yield from batch[0].to_pylist() if batch.num_rows else ()
 
 
-def _batches(entry: Entry, rows: Ints) -> Iterator[pa.RecordBatch]:
+def _batches(entry: ShardFile, rows: Ints) -> Iterator[pa.RecordBatch]:
     start = 0
     for piece in range(len(entry.file.layout.pieces)):
         for batch in entry.piece_batches(piece, None):
@@ -64,7 +64,7 @@ def _batches(entry: Entry, rows: Ints) -> Iterator[pa.RecordBatch]:
 
 
 @contextmanager
-def _compressed_like(entry: Entry, target: Path) -> Iterator[Any]:
+def _compressed_like(entry: ShardFile, target: Path) -> Iterator[Any]:
     source = entry.file.path
     # Raw tokens may start with any bytes, so there the name decides.
     is_packed = (
@@ -89,12 +89,12 @@ def _packer(first_byte: bytes, file: BinaryIO) -> Any:
     return pa.CompressedOutputStream(file, "zstd")
 
 
-def _first_text(entry: Entry) -> bytes:
+def _first_text(entry: ShardFile) -> bytes:
     with open_utf8(entry.file) as (stream, _):
         return stream.read(1 << 16).lstrip()
 
 
-def _write_jsonl(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_jsonl(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     first = next(records(entry, np.arange(min(entry.rows, 1))), b"").lstrip()
     head = _first_text(entry)
     if head.startswith(b"[") and not head.startswith(first[: len(head)] or b"\0"):
@@ -104,22 +104,22 @@ def _write_jsonl(entry: Entry, rows: Ints, out: BinaryIO) -> None:
         out.write(b"".join(record + b"\n" for record in batch[0].to_pylist()))
 
 
-def _tsv_header(entry: Entry) -> bytes:
+def _tsv_header(entry: ShardFile) -> bytes:
     return b"" if entry.file.options.columns else _first_text(entry).partition(b"\n")[0] + b"\n"
 
 
-def _write_tsv(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_tsv(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     out.write(_tsv_header(entry))
     for record in records(entry, rows):
         out.write(record + b"\n")
 
 
-def write_line_index(entry: Entry, rows: Ints, target: Path) -> None:
+def write_line_index(entry: ShardFile, rows: Ints, target: Path) -> None:
     sizes = [len(_tsv_header(entry)), *(len(record) + 1 for record in records(entry, rows))]
     target.write_text("".join(f"{offset}\n" for offset in np.cumsum(sizes)[:-1]))
 
 
-def _write_csv(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_csv(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     for number, batch in enumerate(_batches(entry, rows)):
         writer = csv.writer(text := io.StringIO())
         if not number and not entry.file.options.columns:
@@ -128,7 +128,7 @@ def _write_csv(entry: Entry, rows: Ints, out: BinaryIO) -> None:
         out.write(text.getvalue().encode())
 
 
-def _write_tar(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_tar(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     for record, copy in zip(records(entry, rows), copy_numbers(rows), strict=True):
         if copy:  # WebDataset takes a key twice in a row for a fault.
             key = record_format(entry).parse(record, (), entry.file)["key"]
@@ -140,7 +140,7 @@ def _write_tar(entry: Entry, rows: Ints, out: BinaryIO) -> None:
     out.write(bytes(2 * walk.BLOCK))
 
 
-def _write_parquet(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_parquet(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     import pyarrow.parquet as pq
 
     with reading(entry.file.path, entry.format):
@@ -156,7 +156,7 @@ def _write_parquet(entry: Entry, rows: Ints, out: BinaryIO) -> None:
             writer.write_table(pa.Table.from_batches(held))
 
 
-def _write_arrow(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_arrow(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     content = compression.map_content(entry.file.path)
     is_file = content[:6].to_pybytes() == b"ARROW1"
     schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(content).schema
@@ -165,26 +165,26 @@ def _write_arrow(entry: Entry, rows: Ints, out: BinaryIO) -> None:
             writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=schema))
 
 
-def _windows(entry: Entry, array: Array, rows: Ints) -> Array:
+def _windows(entry: ShardFile, array: Array, rows: Ints) -> Array:
     window = entry.file.options.window
     if not window:
         return array[rows]
     return array[: entry.rows * window].reshape(-1, window)[rows].reshape(-1)
 
 
-def _write_npy(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_npy(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     array = _windows(entry, npy.view(compression.map_content(entry.file.path)), rows)
     np.save(out, array)
 
 
-def _write_bin(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_bin(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     header, values = raw.split(entry.file)
     header, values = header.copy(), _windows(entry, values, rows)
     header[raw.COUNT_WORD : raw.COUNT_WORD + 1] = len(values)
     out.write(header.tobytes() + values.tobytes())
 
 
-def _write_pt(entry: Entry, rows: Ints, out: BinaryIO) -> None:
+def _write_pt(entry: ShardFile, rows: Ints, out: BinaryIO) -> None:
     import torch
 
     window = entry.file.options.window
@@ -208,7 +208,7 @@ def _write_pt(entry: Entry, rows: Ints, out: BinaryIO) -> None:
     torch.save(subset(loaded, True), out)
 
 
-_WRITERS: dict[str, Callable[[Entry, Ints, BinaryIO], None]] = {
+_WRITERS: dict[str, Callable[[ShardFile, Ints, BinaryIO], None]] = {
     "jsonl": _write_jsonl,
     "tsv": _write_tsv,
     "csv": _write_csv,

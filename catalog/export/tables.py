@@ -14,12 +14,12 @@ from loaders.arrays.columns import BFLOAT16, Column, Columns, as_list, is_list, 
 from loaders.arrays.to_arrow import to_arrow
 from loaders.arrays.widen import TEXT, widened
 from loaders.errors import ShardcatError, listed, reason
-from loaders.read.manifest_reader import Rows
+from loaders.read.manifest_reader import ManifestReader
 
 _PROBE_ROWS = 256
 
 
-def export_schema(rows: Rows) -> pa.Schema:
+def export_schema(rows: ManifestReader) -> pa.Schema:
     """The types that the catalog found. A sample of rows fills in for columns it has not seen."""
     manifest = rows.manifest
     sample = rows.read(np.unique(np.linspace(0, len(manifest) - 1, _PROBE_ROWS).astype(np.int64)))

@@ -35,10 +35,10 @@ def _warm(manifest: Manifest, columns: Sequence[str] | None, cache: Cache) -> No
     """Read one of the manifest's rows from each cached piece, and fetch dense remote shards."""
     # Imported here, so that other commands do not pay for Pillow and the read path.
     from loaders.media.images import Decoder
-    from loaders.read.manifest_reader import Rows
+    from loaders.read.manifest_reader import ManifestReader
     from loaders.read.remote import RemoteSpans
 
-    rows = Rows(manifest, columns, Decoder("bytes"))
+    rows = ManifestReader(manifest, columns, Decoder("bytes"))
     spans = RemoteSpans(rows.context)
     if (needed := rows.cache_bytes() + spans.dense_bytes) > cache.limit:
         raise ShardcatError(

@@ -14,7 +14,7 @@ from catalog.query.attach import attach, is_manifest
 from catalog.query.run import explained, last_statement, namesake, refuse_namesakes
 from catalog.query.to_manifest import ManifestReport, query_to_manifest, this_command
 from catalog.select.request import Selection
-from catalog.select.script import Plan, held_out_query, make_plan
+from catalog.select.script import Script, held_out_query, make_script
 from loaders import storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
@@ -61,33 +61,33 @@ class SelectReport(ManifestReport):
 def select(
     connection: Connection,
     datasets: dict[str, Dataset],
-    wish: Selection,
+    request: Selection,
     output: str | os.PathLike[str],
 ) -> SelectReport:
     with explained(datasets):
-        setup, source, refs = _source(connection, datasets, wish)
-        plan = make_plan(connection, wish, source, for_shell=False)
-        connection.execute(plan.measure)
+        setup, source, refs = _source(connection, datasets, request)
+        steps = make_script(connection, request, source, for_shell=False)
+        connection.execute(steps.measure)
         left_out = "SELECT coalesce(sum(rows), 0) FROM _bands WHERE band = ?"
         no_score, no_tokens = (int(scalar(connection, left_out, band)) for band in (1, 0))
-        _check_supply(connection, wish, plan, no_score, no_tokens)
-        connection.execute(plan.pick)
-        texts = ", ".join(f"k{at}::VARCHAR" for at in range(len(plan.per)))
-        report = connection.sql(script("select/report", texts=texts, size=wish.size))
+        _check_supply(connection, request, steps, no_score, no_tokens)
+        connection.execute(steps.pick)
+        texts = ", ".join(f"k{at}::VARCHAR" for at in range(len(steps.per)))
+        report = connection.sql(script("select/report", texts=texts, size=request.size))
         domains = [DomainReport(*row) for row in report.fetchall()]
     facts: dict[str, Any] = {
-        "unit": wish.unit,
-        "wanted": sum(d.wanted for d in domains) if wish.max_per else wish.total,
+        "unit": request.unit,
+        "wanted": sum(d.wanted for d in domains) if request.max_per else request.total,
         "delivered": sum(d.delivered for d in domains),
-        "per": plan.per,
+        "per": steps.per,
         "no_score": no_score,
         "no_tokens": no_tokens,
     }
-    text = "\n".join([*setup, plan.measure, plan.pick, plan.result])
+    text = "\n".join([*setup, steps.measure, steps.pick, steps.result])
     origin = Origin(this_command(), text, facts | {"domains": list(map(asdict, domains))})
-    held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(wish)).fetchall()]
+    held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(request)).fetchall()]
     written = query_to_manifest(
-        connection, datasets, plan.result, output, origin, refs, held_out, settled=True
+        connection, datasets, steps.result, output, origin, refs, held_out, settled=True
     )
     return SelectReport(**vars(written), domains=domains, **facts)
 
@@ -95,45 +95,53 @@ def select(
 def selection_script(
     connection: Connection,
     datasets: dict[str, Dataset],
-    wish: Selection,
+    request: Selection,
     tables: Mapping[str, object],
 ) -> str:
     """A script for the stock shell. The files of --with and --from are written into it."""
     with explained(datasets):
-        setup, source, _ = _source(connection, datasets, wish)
-        plan = make_plan(connection, wish, source, for_shell=True)
-        names = [*tables, *(["_from"] if _is_manifest(wish, datasets) else [])]
+        setup, source, _ = _source(connection, datasets, request)
+        steps = make_script(connection, request, source, for_shell=True)
+        names = [*tables, *(["_from"] if _is_manifest(request, datasets) else [])]
         copies = [_as_sql(connection, name) for name in names]
-    return "\n".join([*copies, *setup, plan.measure, plan.pick, plan.result])
+    return "\n".join([*copies, *setup, steps.measure, steps.pick, steps.result])
 
 
-def _is_manifest(wish: Selection, datasets: dict[str, Dataset]) -> bool:
-    return wish.source is not None and wish.source not in datasets and storage.is_file(wish.source)
+def _is_manifest(request: Selection, datasets: dict[str, Dataset]) -> bool:
+    return (
+        request.source is not None
+        and request.source not in datasets
+        and storage.is_file(request.source)
+    )
 
 
 def _source(
-    connection: Connection, datasets: dict[str, Dataset], wish: Selection
+    connection: Connection, datasets: dict[str, Dataset], request: Selection
 ) -> tuple[list[str], str, list[str]]:
     """The statements that were run to make the source, its name, and the reference columns."""
-    refs = list(wish.ref)
-    if wish.source is None:
+    refs = list(request.ref)
+    if request.source is None:
         return [], "samples", refs
-    if wish.source in datasets:
-        alias = " AS _rows" if namesake(datasets[wish.source]) else ""
-        return [], f"by_dataset.{quoted(wish.source)}{alias}", refs
+    if request.source in datasets:
+        alias = " AS _rows" if namesake(datasets[request.source]) else ""
+        return [], f"by_dataset.{quoted(request.source)}{alias}", refs
     query = "FROM _from"
-    if _is_manifest(wish, datasets):
-        attach(connection, "_from", paths.absolute(wish.source))
-        if is_manifest(wish.source):
-            carried = {name.lower() for name in wish.carry} - {name.lower() for name in refs}
-            refs += [name for name in Manifest(wish.source).header.refs if name.lower() in carried]
-    elif re.search(r"\b(select|from)\s", wish.source, re.IGNORECASE):
-        query = last_statement(connection, wish.source)
+    if _is_manifest(request, datasets):
+        attach(connection, "_from", paths.absolute(request.source))
+        if is_manifest(request.source):
+            carried = {name.lower() for name in request.carry} - {name.lower() for name in refs}
+            refs += [
+                name for name in Manifest(request.source).header.refs if name.lower() in carried
+            ]
+    elif re.search(r"\b(select|from)\s", request.source, re.IGNORECASE):
+        query = last_statement(connection, request.source)
         refuse_namesakes(connection, query, datasets)
-    elif Path(wish.source).suffix or os.sep in wish.source:
-        raise ShardcatError(f"There is no manifest {wish.source} to select from. Check the path.")
+    elif Path(request.source).suffix or os.sep in request.source:
+        raise ShardcatError(
+            f"There is no manifest {request.source} to select from. Check the path."
+        )
     else:
-        raise unknown("dataset", wish.source, "For --from, the catalog", datasets)
+        raise unknown("dataset", request.source, "For --from, the catalog", datasets)
     own = {name.lower() for name in connection.sql(query).columns}
     if "sample_id" not in own:
         raise ShardcatError("--from gives no sample_id. Add it to the SELECT list.")
@@ -163,16 +171,16 @@ def _as_sql(connection: Connection, name: str) -> str:
 
 
 def _check_supply(
-    connection: Connection, wish: Selection, plan: Plan, no_score: int, no_tokens: int
+    connection: Connection, request: Selection, steps: Script, no_score: int, no_tokens: int
 ) -> None:
-    keys = ", ".join(f"coalesce(k{at}::VARCHAR, 'NULL')" for at in range(len(plan.per))) or "'all'"
+    keys = ", ".join(f"coalesce(k{at}::VARCHAR, 'NULL')" for at in range(len(steps.per))) or "'all'"
     name = f"concat_ws(', ', {keys})"
     rows = connection.sql(
         f"SELECT {name}, rows, available, wanted, budget, share FROM _budgets ORDER BY id"
     ).fetchall()
     if not any(count for _, count, *_ in rows):
         raise ShardcatError(
-            f"There is nothing to select: {_why_nothing(wish, no_score, no_tokens)}"
+            f"There is nothing to select: {_why_nothing(request, no_score, no_tokens)}"
         )
     if not any(count and share for _, count, _, _, _, share in rows):
         raise ShardcatError(
@@ -182,16 +190,16 @@ def _check_supply(
     short = [
         f"{name} ({have:,} of {wanted:,})" for name, _, have, wanted, *_ in rows if have < wanted
     ]
-    if short and wish.shortfall == "error":
+    if short and request.shortfall == "error":
         raise ShardcatError(
-            f"Short of {wish.unit} in: {listed(short)}. "
+            f"Short of {request.unit} in: {listed(short)}. "
             "Lower the budget, or choose another --shortfall."
         )
     if not any(budget and available for _, _, available, _, budget, _ in rows):
-        raise ShardcatError(f"Every domain's budget rounds to 0 {wish.unit}. Raise the budget.")
+        raise ShardcatError(f"Every domain's budget rounds to 0 {request.unit}. Raise the budget.")
 
 
-def _why_nothing(wish: Selection, no_score: int, no_tokens: int) -> str:
+def _why_nothing(request: Selection, no_score: int, no_tokens: int) -> str:
     if no_tokens:
         return (
             f"{no_tokens:,} rows have no token count. Build with --tokens COL or a `tokens` "
@@ -199,5 +207,5 @@ def _why_nothing(wish: Selection, no_score: int, no_tokens: int) -> str:
         )
     if no_score:
         return f"--by is NULL or NaN for all {no_score:,} rows. Check the expression."
-    held = " outside the held-out shards" if wish.hold_out_shards else ""
+    held = " outside the held-out shards" if request.hold_out_shards else ""
     return f"no rows{held} match. Loosen --where or --from{held and ', or hold out fewer'}."

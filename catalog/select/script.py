@@ -32,7 +32,7 @@ _BUDGETS = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class Script:
     """`measure` makes the table _budgets, `pick` the view _picked, and `result` lists its rows."""
 
     measure: str
@@ -41,10 +41,10 @@ class Plan:
     per: list[str]
 
 
-def make_plan(connection: Connection, wish: Selection, source: str, for_shell: bool) -> Plan:
+def make_script(connection: Connection, request: Selection, source: str, for_shell: bool) -> Script:
     """`source` is a table or view with the columns of `samples`."""
     columns = {name.lower(): name for name in connection.sql(f"FROM {source}").columns}
-    per = list(wish.per) or ([] if wish.weights is None else ["domain"])
+    per = list(request.per) or ([] if request.weights is None else ["domain"])
     terms = [_term(item, columns, "--per") for item in per] or ["0"]
     names = [f"k{at}" for at in range(len(terms))]
     spelled = {
@@ -53,12 +53,12 @@ def make_plan(connection: Connection, wish: Selection, source: str, for_shell: b
         "either_keys": ", ".join(f"coalesce(r.{name}, d.{name})" for name in names),
         "named_keys": ", ".join(f"coalesce(r.{name}, d.{name}) AS {name}" for name in names),
         "same_keys": " AND ".join(f"r.{name} IS NOT DISTINCT FROM d.{name}" for name in names),
-        "seed": str(wish.seed),
+        "seed": str(request.seed),
     }
-    carried = _carried(wish, columns)
-    score = _score(connection, wish, source, columns)
-    where = _where(wish)
-    read_once = _READ_ONCE.search(" ".join([score, wish.where or "", *terms]))
+    carried = _carried(request, columns)
+    score = _score(connection, request, source, columns)
+    where = _where(request)
+    read_once = _READ_ONCE.search(" ".join([score, request.where or "", *terms]))
     steps = [
         script(
             "select/1_pool",
@@ -66,25 +66,27 @@ def make_plan(connection: Connection, wish: Selection, source: str, for_shell: b
             source=source,
             where=where,
             keys=", ".join(f"{term} AS {name}" for term, name in zip(terms, names, strict=True)),
-            size="1::BIGINT" if wish.tokens is None else "CASE WHEN tokens >= 0 THEN tokens END",
+            size="1::BIGINT" if request.tokens is None else "CASE WHEN tokens >= 0 THEN tokens END",
             score=score,
             extras="".join(f", {quoted(name)} AS c{at}" for at, name in enumerate(carried)),
         )
     ]
     ranked = "_pool"
-    for name, statistic, new_score, test in _rescorings(wish):
+    for name, statistic, new_score, test in _rescorings(request):
         parts = {"statistic": statistic, "score": new_score, "quantile_test": test}
         steps.append(script("select/2_rescore", name=name, input=ranked, **parts, **spelled))
         ranked = name
-    final = _final_score(connection, wish, f"SELECT {score} AS score FROM {source} WHERE {where}")
+    final = _final_score(
+        connection, request, f"SELECT {score} AS score FROM {source} WHERE {where}"
+    )
     steps.append(script("select/3_histogram", input=ranked, score=final, **spelled))
-    shortfall, wanted = wish.shortfall, f"_round_half_even({wish.total} * share)"
-    if wish.max_per:
-        shortfall, wanted = "keep", f"least({wish.total}, available)"
+    shortfall, wanted = request.shortfall, f"_round_half_even({request.total} * share)"
+    if request.max_per:
+        shortfall, wanted = "keep", f"least({request.total}, available)"
     elif shortfall == "error" and not for_shell:
         shortfall = "keep"  # The caller raises the error, and can name the domains.
-    amounts = {"total": wish.total, "wanted": wanted, "budget": _BUDGETS[shortfall]}
-    shares = _shares(connection, wish, source, per, terms)
+    amounts = {"total": request.total, "wanted": wanted, "budget": _BUDGETS[shortfall]}
+    shares = _shares(connection, request, source, per, terms)
     steps.append(script("select/4_budgets", shares=shares, **amounts, **spelled))
     pick = [script("select/5_edges", **spelled)]
     for at in range(_NARROWINGS):
@@ -93,16 +95,22 @@ def make_plan(connection: Connection, wish: Selection, source: str, for_shell: b
     extras = "".join(f", r.c{at}" for at in range(len(carried)))
     pick.append(
         script(
-            "select/7_pick", edges=f"_edges_{_NARROWINGS}", extras=extras, size=wish.size, **spelled
+            "select/7_pick",
+            edges=f"_edges_{_NARROWINGS}",
+            extras=extras,
+            size=request.size,
+            **spelled,
         )
     )
     counted = connection.sql(f"SELECT 1 FROM {source} WHERE tokens IS NOT NULL AND {where} LIMIT 1")
-    shown = ["sample_id", *(["tokens"] if wish.tokens or counted.fetchall() else [])]
+    shown = ["sample_id", *(["tokens"] if request.tokens or counted.fetchall() else [])]
     shown += [f"c{at} AS {quoted(name)}" for at, name in enumerate(carried)]
     rows = "_picked"
     if shortfall == "repeat":
         rows = "(SELECT *, unnest(range(copies)) AS _pass FROM _picked) ORDER BY _pass"
-    return Plan("\n".join(steps), "\n".join(pick), f"SELECT {', '.join(shown)} FROM {rows};\n", per)
+    return Script(
+        "\n".join(steps), "\n".join(pick), f"SELECT {', '.join(shown)} FROM {rows};\n", per
+    )
 
 
 def _term(item: str, columns: dict[str, str], flag: str) -> str:
@@ -114,8 +122,8 @@ def _term(item: str, columns: dict[str, str], flag: str) -> str:
     return f"({item}\n)"
 
 
-def _carried(wish: Selection, columns: dict[str, str]) -> list[str]:
-    names = [*wish.carry, *(spec.partition("=")[0] for spec in wish.ref)]
+def _carried(request: Selection, columns: dict[str, str]) -> list[str]:
+    names = [*request.carry, *(spec.partition("=")[0] for spec in request.ref)]
     for name in names:
         if name.lower() not in columns:
             raise unknown("indexed column", name, "For --carry, the catalog", columns.values())
@@ -123,49 +131,53 @@ def _carried(wish: Selection, columns: dict[str, str]) -> list[str]:
     return [name for name in own if name not in ("sample_id", "tokens")]
 
 
-def _where(wish: Selection) -> str:
-    conditions = [f"({wish.where}\n)"] if wish.where else []
-    if wish.hold_out_shards:
-        conditions.append(f"shard_id NOT IN ({held_out_query(wish)})")
+def _where(request: Selection) -> str:
+    conditions = [f"({request.where}\n)"] if request.where else []
+    if request.hold_out_shards:
+        conditions.append(f"shard_id NOT IN ({held_out_query(request)})")
     return " AND ".join(conditions) or "true"
 
 
-def held_out_query(wish: Selection) -> str:
+def held_out_query(request: Selection) -> str:
     rank = "row_number() OVER (PARTITION BY dataset_id ORDER BY shard_index DESC)"
-    return f"SELECT shard_id FROM _index.shards QUALIFY {rank} <= {wish.hold_out_shards}"
+    return f"SELECT shard_id FROM _index.shards QUALIFY {rank} <= {request.hold_out_shards}"
 
 
-def _score(connection: Connection, wish: Selection, source: str, columns: dict[str, str]) -> str:
-    if wish.by is None:
+def _score(connection: Connection, request: Selection, source: str, columns: dict[str, str]) -> str:
+    if request.by is None:
         return "0"
-    by = quoted(columns[wish.by.lower()]) if wish.by.lower() in columns else f"({wish.by}\n)"
+    by = (
+        quoted(columns[request.by.lower()])
+        if request.by.lower() in columns
+        else f"({request.by}\n)"
+    )
     kind = str(connection.sql(f"SELECT {by} FROM {source}").types[0])
     is_number = is_numeric(kind) or kind == "BOOLEAN"
-    arithmetic = wish.from_median or wish.sample
+    arithmetic = request.from_median or request.sample
     if not is_number and arithmetic:
         raise ShardcatError(f"--by gives {kind}, but --from-median and --sample need a number.")
     too_fine = f"SELECT 1 FROM {source} WHERE {by} NOT BETWEEN -{2**53} AND {2**53}"
     may_round = kind.endswith(("BIGINT", "HUGEINT")) and not arithmetic and not _WINDOW.search(by)
     if not is_number or (
-        may_round and connection.sql(f"{too_fine} AND {_where(wish)} LIMIT 1").fetchall()
+        may_round and connection.sql(f"{too_fine} AND {_where(request)} LIMIT 1").fetchall()
     ):
         # Text, dates and huge integers have an order that a DOUBLE can hold only as a rank.
         by = f"CASE WHEN {by} IS NOT NULL THEN dense_rank() OVER (ORDER BY {by}) END"
-    return f"-({by}::DOUBLE)" if wish.lowest and not wish.from_median else by
+    return f"-({by}::DOUBLE)" if request.lowest and not request.from_median else by
 
 
-def _rescorings(wish: Selection) -> list[tuple[str, str, str, str]]:
+def _rescorings(request: Selection) -> list[tuple[str, str, str, str]]:
     """For each step by domain: its name, statistic, new score, and which rows stay."""
     steps = []
-    if wish.from_median:
-        distance = f"{'-' if wish.lowest else ''}abs(r.score - d.stat)"
+    if request.from_median:
+        distance = f"{'-' if request.lowest else ''}abs(r.score - d.stat)"
         steps.append(("_from_median", "median(score)", distance, "true"))
-    if wish.min_quantile is not None:
+    if request.min_quantile is not None:
         # Interpolating between equal scores can round past them, which would drop them all.
-        threshold = _QUANTILE.format(f"{float(wish.min_quantile)!r}::DOUBLE")
+        threshold = _QUANTILE.format(f"{float(request.min_quantile)!r}::DOUBLE")
         stays = "coalesce(r.score >= d.stat, true) OR r.size IS NULL"
         steps.append(("_above_quantile", threshold, "r.score", stays))
-    if wish.normalize and wish.sample:
+    if request.normalize and request.sample:
         # The mean shifts a whole domain alike. Rounding drops the digits that threads disagree on.
         spread = "printf('%.6e', stddev_pop(score) FILTER (abs(score) < 1e150))::DOUBLE"
         scaled = "CASE WHEN d.stat > 0 THEN r.score / d.stat WHEN isinf(r.score) THEN r.score "
@@ -174,15 +186,15 @@ def _rescorings(wish: Selection) -> list[tuple[str, str, str, str]]:
     return steps
 
 
-def _final_score(connection: Connection, wish: Selection, scores: str) -> str:
+def _final_score(connection: Connection, request: Selection, scores: str) -> str:
     """The score that ranks rows. `scores` is a query of the pool's own."""
-    if wish.sample:
-        return f"score / '{float(wish.temperature)!r}'::DOUBLE + _noise(draw_key)"
+    if request.sample:
+        return f"score / '{float(request.temperature)!r}'::DOUBLE + _noise(draw_key)"
     # Equal scores would share a band. Where it is exact, their tie-break becomes the fraction.
     fraction = "_tie(draw_key) / 4294967296"
-    if wish.by is None:
+    if request.by is None:
         return f"-{fraction}"
-    if wish.from_median or _READ_ONCE.search(scores.removeprefix("SELECT")):
+    if request.from_median or _READ_ONCE.search(scores.removeprefix("SELECT")):
         return "score"
     numbers = f"(SELECT score::DOUBLE AS score FROM ({scores}))"
     fine = f"FROM {numbers} WHERE NOT isnan(score) AND (score != floor(score) OR abs(score) > 1e6)"
@@ -195,17 +207,17 @@ def _final_score(connection: Connection, wish: Selection, scores: str) -> str:
 
 
 def _shares(
-    connection: Connection, wish: Selection, source: str, per: list[str], terms: list[str]
+    connection: Connection, request: Selection, source: str, per: list[str], terms: list[str]
 ) -> str:
     """A query of each domain's keys and share."""
     keys = ", ".join(f"k{at}" for at in range(len(terms)))
-    if wish.weights is None:
+    if request.weights is None:
         natural = (
             "coalesce(available / nullif(sum(available) OVER (), 0), 0)" if per else "1::DOUBLE"
         )
         return f"SELECT {keys}, {natural} AS share FROM _supply"
     kinds = [str(kind) for kind in connection.sql(f"SELECT {', '.join(terms)} FROM {source}").types]
-    shares = read_shares(wish.weights, per)
+    shares = read_shares(request.weights, per)
     rows = [f"({', '.join(_values(domain, per, kinds))}, '{share!r}')" for domain, share in shares]
     casts = ", ".join(f"k{at}::{kind} AS k{at}" for at, kind in enumerate(kinds))
     values = ",\n        ".join(rows)

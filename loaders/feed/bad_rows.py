@@ -16,7 +16,7 @@ from loaders.arrays.columns import Columns, Ints
 from loaders.errors import RowError, ShardcatError, UnreadableError, UsageError, reason
 from loaders.manifest.file import Manifest
 from loaders.order.plan import Plan, Step
-from loaders.read.manifest_reader import Rows
+from loaders.read.manifest_reader import ManifestReader
 
 _RETRY_SECONDS = (0.1, 0.5, 2.0)
 _SUBSTITUTES = 32
@@ -27,7 +27,7 @@ log = logging.getLogger("shardcat")
 
 @dataclass(slots=True)
 class StepReader:
-    rows: Rows
+    rows: ManifestReader
     step: Step
     key: int
     """Seeds the random picks among references."""

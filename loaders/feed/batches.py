@@ -23,12 +23,12 @@ from loaders.feed.pack import as_sequences, pack
 from loaders.order.permutation import key_from
 from loaders.order.plan import Plan, Step
 from loaders.order.rules import Blocks, Options, Pack
-from loaders.read.manifest_reader import Rows
+from loaders.read.manifest_reader import ManifestReader
 from loaders.read.references import picks_key
 
 
 @dataclass(slots=True)
-class Made:
+class StepResult:
     """A step's batch, or the error to raise when its turn comes."""
 
     batch: Any
@@ -39,14 +39,14 @@ class Made:
 
 @dataclass(slots=True)
 class Results:
-    made: Iterable[Made]
+    made: Iterable[StepResult]
     seconds: float
     nbytes: int
     cache_hits: int
     cache_misses: int
 
 
-class Maker:
+class BatchMaker:
     def __init__(
         self,
         dataset: ManifestDataset,
@@ -90,22 +90,22 @@ class Maker:
         rows.context.locality = self._locality
         runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
         shared = [self._share(rows, run) for run in runs]
-        made: Iterable[Made] = self._finished(rows, runs, shared)
+        made: Iterable[StepResult] = self._finished(rows, runs, shared)
         if not lazily or self.runs_python or None in shared:
             made = list(made)
         size = sum(read.nbytes for read in shared if read)
         return Results(made, time.perf_counter() - started, size, *_take_counts(rows))
 
     def _finished(
-        self, rows: Rows, runs: list[list[Step]], shared: list[SharedRead | None]
-    ) -> Iterator[Made]:
+        self, rows: ManifestReader, runs: list[list[Step]], shared: list[SharedRead | None]
+    ) -> Iterator[StepResult]:
         plan = self._own_plan if self._replace else None
         is_plain = not (self.runs_python or self._collate_fn or self._may_pad)
         for run, read in zip(runs, shared, strict=True):
             key = self._key(rows, run[0])
             for step, part in zip_longest(run, read.parts(is_plain) if read else ()):
                 if part and is_plain:
-                    yield Made(part, None, ())
+                    yield StepResult(part, None, ())
                     continue
                 reader = StepReader(rows, step, key, plan)
                 try:
@@ -115,12 +115,12 @@ class Maker:
                         else self._batch(reader, part)
                     )
                 except Exception as error:
-                    yield Made(None, error, reader.bad)
+                    yield StepResult(None, error, reader.bad)
                     return
-                yield Made(batch, None, reader.bad)
+                yield StepResult(batch, None, reader.bad)
                 del batch
 
-    def _share(self, rows: Rows, steps: list[Step]) -> SharedRead | None:
+    def _share(self, rows: ManifestReader, steps: list[Step]) -> SharedRead | None:
         if len(steps) == 1 or not self._together:
             return None
         try:
@@ -173,7 +173,7 @@ class Maker:
             batch = collate.to_batch(packed, ())
             return self._collate_fn(as_sequences(batch)) if self._collate_fn else batch
 
-    def _key(self, rows: Rows, step: Step) -> int:
+    def _key(self, rows: ManifestReader, step: Step) -> int:
         return picks_key(self._options.seed, step.epoch) if rows.follows_references else 0
 
     def _own_plan(self) -> Plan:
@@ -187,7 +187,7 @@ class Maker:
         )
 
 
-def _take_counts(rows: Rows) -> tuple[int, int]:
+def _take_counts(rows: ManifestReader) -> tuple[int, int]:
     """The cache's hits and misses since they were last taken."""
     context = rows.context
     hits, misses = context.cache_hits, context.cache_misses

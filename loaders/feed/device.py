@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from loaders.arrays.columns import Array
 from loaders.errors import RowError, UsageError, reason
-from loaders.feed.batches import Made
+from loaders.feed.batches import StepResult
 from loaders.feed.gpu_jpeg import JpegStage
 from loaders.order.plan import Step
 
-Delivery = tuple[Step, Made]
+Delivery = tuple[Step, StepResult]
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -76,7 +76,7 @@ def _one_ahead(
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
     device = stream.device  # A bare "cuda" would follow the current device, which may change.
 
-    def upload(step: Step, made: Made) -> Delivery:
+    def upload(step: Step, made: StepResult) -> Delivery:
         # The sources are kept until the copies have run, or a decoder could be given their memory.
         sources = made.batch
         made.batch = map_tensors(sources, lambda tensor: tensor.to(device, non_blocking=True))

@@ -14,17 +14,17 @@ from loaders.arrays.columns import Column, Pending
 from loaders.errors import ShardcatError
 from loaders.order.plan import Step
 from loaders.read.local import RECHECK_SECONDS
-from loaders.read.manifest_reader import Rows
+from loaders.read.manifest_reader import ManifestReader
 
 UNREADABLE = ShardcatError, OSError, ValueError, OverflowError
 """A step that meets one of these is read on its own, which retries or names the row."""
 
 _split: Any = torch.split_with_sizes_copy  # Its stub says that it returns nothing.
-_LONERS = frozenset({type(None), int, float, bool})
+_SCALARS = frozenset({type(None), int, float, bool})
 
 
 class SharedRead:
-    def __init__(self, rows: Rows, steps: list[Step], key: int) -> None:
+    def __init__(self, rows: ManifestReader, steps: list[Step], key: int) -> None:
         self._expires = time.monotonic() + RECHECK_SECONDS
         self._tensor_names = rows.tensor_names
         self._sizes = [len(step.positions) for step in steps]
@@ -38,7 +38,7 @@ class SharedRead:
     def is_uniform(self) -> bool:
         """Whether each step gets what it would alone. A null in one changes a column's form."""
         lists = (column for column in self._columns.values() if isinstance(column, list))
-        return all(_LONERS.isdisjoint(map(type, column)) for column in lists)
+        return all(_SCALARS.isdisjoint(map(type, column)) for column in lists)
 
     def parts(self, as_batches: bool) -> Iterator[dict[str, Any]]:
         """Each step's columns or finished batch, until the rest must be read on their own."""

@@ -1,4 +1,4 @@
-"""Run a Maker in persistent worker processes. They are for users' own Python code."""
+"""Run a BatchMaker in persistent worker processes. They are for users' own Python code."""
 
 import io
 import pickle
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from loaders.arrays.address import Allocate
 from loaders.arrays.columns import Array
 from loaders.errors import ShardcatError
-from loaders.feed.batches import Maker, Results
+from loaders.feed.batches import BatchMaker, Results
 from loaders.feed.threads import Workers
 from loaders.order.plan import Step
 
@@ -32,7 +32,7 @@ class Processes(Workers):
     task_seconds = 0.05
     task_bytes = 2 << 20  # Shared memory is often scarce: Docker gives 64 MB.
 
-    def __init__(self, maker: Maker, count: int, allocate: Allocate) -> None:
+    def __init__(self, maker: BatchMaker, count: int, allocate: Allocate) -> None:
         """`allocate` gives the memory that large tensors are copied to."""
         self._feed, self._allocate = _Feed(), allocate
         # torch maps a block that arrives again only if the last mapping of it is gone.
@@ -106,7 +106,7 @@ def _unchanged(value: Any) -> Any:
 class _Service(Dataset[Any]):
     """In a worker: make a task's batches, and put all their large tensors in one shared block."""
 
-    def __init__(self, maker: Maker) -> None:
+    def __init__(self, maker: BatchMaker) -> None:
         self._maker = maker
         self._blocks: deque[torch.Tensor] = deque()
 

@@ -1,4 +1,4 @@
-"""Run a Maker over steps, in the caller or on threads.
+"""Run a BatchMaker over steps, in the caller or on threads.
 
 Reading and decoding release the GIL, so threads serve them with nothing to hand over.
 """
@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Protocol
 
-from loaders.feed.batches import Maker, Results
+from loaders.feed.batches import BatchMaker, Results
 from loaders.order.plan import Step
 
 _MOST_STEPS = 128
@@ -55,7 +55,7 @@ def results_of(workers: Workers, steps: Iterator[Step]) -> Generator[tuple[list[
 class InCaller(Workers):
     task_seconds = 0.002
 
-    def __init__(self, maker: Maker) -> None:
+    def __init__(self, maker: BatchMaker) -> None:
         self._maker = maker
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
@@ -66,7 +66,7 @@ class InCaller(Workers):
 class Threads(Workers):
     task_seconds = 0.01
 
-    def __init__(self, maker: Maker, count: int) -> None:
+    def __init__(self, maker: BatchMaker, count: int) -> None:
         self._maker, self._count = maker, count
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
@@ -94,7 +94,7 @@ class Ahead(Workers):
 
     task_seconds = 0.002
 
-    def __init__(self, maker: Maker) -> None:
+    def __init__(self, maker: BatchMaker) -> None:
         self._maker = maker
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:

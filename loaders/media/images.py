@@ -21,7 +21,7 @@ from loaders.media import jpeg
 Mode = Literal["pil", "tensor", "bytes"]
 
 _ORIENTATION = 0x0112
-_TURNS = {
+_ROTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -133,7 +133,7 @@ def plain_jpeg_shape(data: jpeg.Bytes, most: int) -> tuple[int, int, int] | None
     if header is None:
         return None
     height, width, tagged, _ = header
-    if height * width > most or (tagged and orientation(open_image(data)) in _TURNS):
+    if height * width > most or (tagged and orientation(open_image(data)) in _ROTATIONS):
         return None
     return height, width, 3
 
@@ -174,7 +174,7 @@ def decode_with_pillow(data: jpeg.Bytes, size: tuple[int, int] | None = None) ->
             scale = max(height / image.height, width / image.width)
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         image.load()
-        turn = _TURNS.get(orientation(image))
+        turn = _ROTATIONS.get(orientation(image))
         image = _as_rgb(image)
     except Exception as error:
         raise RowError(f"its image is damaged ({reason(error)})") from error

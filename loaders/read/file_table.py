@@ -12,7 +12,7 @@ from loaders.arrays.columns import Array, Ints
 from loaders.formats.base import File, Layout, Options
 from loaders.manifest.file import Manifest, shard_positions
 from loaders.manifest.header import DatasetInfo
-from loaders.read.shard_file import Entry
+from loaders.read.shard_file import ShardFile
 from loaders.storage import Stamp, paths
 
 
@@ -23,7 +23,7 @@ def _among(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
     return found
 
 
-class FileSet:
+class FileTable:
     """The `files` of an inventory by index. Their pieces are numbered across all of them."""
 
     def __init__(
@@ -40,7 +40,7 @@ class FileSet:
         self._datasets = shards["dataset"].combine_chunks()
         self._shard_count = shards.num_rows
         self.rows: Ints = shards["rows"].to_numpy()[self.shard_of].astype(np.int64)
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, ShardFile] = {}
         uses = (
             shards[name].to_numpy()
             for name in ("selected", "referenced")
@@ -63,7 +63,7 @@ class FileSet:
         self._piece_keys: Ints = self.piece_file << 32 | self.piece_row
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "FileSet":
+    def of(cls, manifest: Manifest) -> "FileTable":
         return cls(manifest.shards, manifest.files, manifest.header.datasets, manifest.roots)
 
     def of_part(self, part: str) -> Ints:
@@ -78,7 +78,7 @@ class FileSet:
             return files
         return self._piece_keys.searchsorted(files << 32 | rows, "right") - 1
 
-    def entry(self, index: int) -> Entry:
+    def entry(self, index: int) -> ShardFile:
         if index not in self._entries:
             (row,) = self.table.slice(index, 1).to_pylist()
             dataset = self._datasets[self.shard_of[index]].as_py()
@@ -92,7 +92,7 @@ class FileSet:
             # Files are listed shard by shard, so a shard's first sidecar comes right after it.
             counted_by = "" if stamp.hash else self.entry(index + 1).file.path
             rows = int(self.rows[index])
-            self._entries[index] = Entry(
+            self._entries[index] = ShardFile(
                 file, row["format"], row["root"], stamp, rows, bool(self.cached[index]), counted_by
             )
         return self._entries[index]

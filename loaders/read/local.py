@@ -16,7 +16,7 @@ from loaders.arrays.columns import Found, Ints, merge
 from loaders.arrays.gather import Gather
 from loaders.errors import RowError, ShardcatError
 from loaders.manifest.file import Locations
-from loaders.read.file_table import FileSet
+from loaders.read.file_table import FileTable
 from loaders.settings import cores
 from loaders.storage import reading
 from loaders.storage.cache import Cache
@@ -38,7 +38,7 @@ _CLOSED = np.iinfo(np.int64).min
 class Context:
     """What the sources of one reader share."""
 
-    files: FileSet
+    files: FileTable
     cache: Cache = field(default_factory=Cache)
     sources: int = 0
     locality: tuple[int, int] = (1, 1)
@@ -108,7 +108,7 @@ class TableSource:
 
     def _open(self, pieces: Ints) -> bool:
         """Map these pieces, unless they are too many to hold at once."""
-        context, fileset = self._context, self._context.files
+        context, file_table = self._context, self._context.files
         needed = list(dict.fromkeys(pieces.tolist()))
         if len(needed) > context.maps_each:
             return False
@@ -120,15 +120,15 @@ class TableSource:
             closed = needed
 
         def open_one(piece: int) -> tuple[list[pa.RecordBatch], int, bool]:
-            index = int(fileset.piece_file[piece])
-            number = piece - int(fileset.first_piece[index])
-            return fileset.entry(index).open_piece(number, self._opened_fields, context.cache)
+            index = int(file_table.piece_file[piece])
+            number = piece - int(file_table.first_piece[index])
+            return file_table.entry(index).open_piece(number, self._opened_fields, context.cache)
 
         threads = min(cores(), 8, len(closed)) if self._cached else 1
         with ThreadPoolExecutor(threads) as pool:
             opened = (pool.map if threads > 1 else map)(open_one, closed)
             for piece, (batches, pinned, ready) in zip(closed, opened, strict=True):
-                shift = self._gather.rows - fileset.piece_row[piece]
+                shift = self._gather.rows - file_table.piece_row[piece]
                 self._gather.extend(batches)
                 self._shift[piece] = shift
                 self._maps += 1

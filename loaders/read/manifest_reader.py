@@ -11,13 +11,13 @@ from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LABELS, DatasetInfo
 from loaders.media.images import Decoder
 from loaders.order.permutation import key_from
-from loaders.read.file_table import FileSet
+from loaders.read.file_table import FileTable
 from loaders.read.local import Context
 from loaders.read.references import AsRows, Pick, followers_of, split_names
-from loaders.read.shard_reader import Reader
+from loaders.read.shard_reader import ShardReader
 
 
-class Rows:
+class ManifestReader:
     """Decides once where each wanted column comes from, then reads them by position.
 
     Reference columns come as rows, made by `as_rows`. Without that they stay sample ids.
@@ -35,7 +35,7 @@ class Rows:
         refs = manifest.header.refs if as_rows else []
         names, ref_parts = split_names(names, refs)
         all_datasets = manifest.header.datasets
-        self.context = Context(FileSet.of(manifest))
+        self.context = Context(FileTable.of(manifest))
         used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
         datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
         columns = [column for dataset in datasets for column in dataset.columns]
@@ -86,10 +86,10 @@ class Rows:
 
     def _make_reader(
         self, names: Sequence[str] | None, decoder: Decoder, use: str = "selected"
-    ) -> Reader:
+    ) -> ShardReader:
         manifest = self.manifest
         codes = np.where(manifest.shards[use].to_numpy() > 0, manifest.dataset_codes, -1)
-        return Reader(self.context, manifest.header.datasets, codes, names, decoder)
+        return ShardReader(self.context, manifest.header.datasets, codes, names, decoder)
 
     def _check(self, names: Sequence[str], known: list[str]) -> None:
         if self._open_ended and not set(names) <= set(known):
@@ -103,31 +103,33 @@ class Rows:
 
     def where(self, position: int) -> str:
         """The row at a position, as messages name it."""
-        at, fileset = self.manifest.locate(np.array([position])), self.context.files
-        return fileset.entry(int(fileset.of_part("")[at.shards[0]])).where(int(at.rows[0]))
+        at, file_table = self.manifest.locate(np.array([position])), self.context.files
+        return file_table.entry(int(file_table.of_part("")[at.shards[0]])).where(int(at.rows[0]))
 
     def cache_bytes(self) -> int:
         """About how much cache one pass over the manifest fills."""
-        fileset, total = self.context.files, 0.0
+        file_table, total = self.context.files, 0.0
         for reader in (self._reader, *(follower.reader for follower in self._followers)):
             uses = self.manifest.shards["selected" if reader is self._reader else "referenced"]
             for files, share in reader.cached_files():
                 used = files[files >= 0]
-                touched = np.minimum(1, uses.to_numpy()[files >= 0] / fileset.piece_counts[used])
-                total += share * float(fileset.cache_bytes[used] @ touched)
+                touched = np.minimum(1, uses.to_numpy()[files >= 0] / file_table.piece_counts[used])
+                total += share * float(file_table.cache_bytes[used] @ touched)
         return int(total)
 
     def one_position_per_piece(self) -> Ints:
         """Positions that between them touch every cached piece that the manifest reads."""
-        fileset, manifest = self.context.files, self.manifest
-        chosen = np.full(len(fileset.piece_file), -1)
+        file_table, manifest = self.context.files, self.manifest
+        chosen = np.full(len(file_table.piece_file), -1)
         routes = [files for files, _ in self._reader.cached_files()]
         for start in range(0, len(manifest) if routes else 0, 1 << 20):
             positions = np.arange(start, min(start + (1 << 20), len(manifest)))
             at = manifest.locate(positions)
             for files in routes:
                 here = files[at.shards] >= 0
-                chosen[fileset.pieces_of(files[at.shards][here], at.rows[here])] = positions[here]
+                chosen[file_table.pieces_of(files[at.shards][here], at.rows[here])] = positions[
+                    here
+                ]
         return np.unique(chosen[chosen >= 0])
 
     def read(self, positions: Ints, key: int = 0) -> Columns:

@@ -12,7 +12,7 @@ from loaders.errors import UsageError, unknown
 from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LENGTH, OFFSET
 from loaders.order.permutation import key_from, subkeys
-from loaders.read.shard_reader import Reader
+from loaders.read.shard_reader import ShardReader
 
 AsRows: TypeAlias = Callable[[Columns, Container[str]], list[dict[str, Any]]]
 Parts: TypeAlias = list[str] | None
@@ -60,7 +60,7 @@ def followers_of(
     manifest: Manifest,
     wanted: Mapping[str, Parts],
     picks: Mapping[str, Pick],
-    reader_of: Callable[[Parts], Reader],
+    reader_of: Callable[[Parts], ShardReader],
     as_rows: AsRows | None,
 ) -> list["Follower"]:
     if as_rows is None:
@@ -85,7 +85,7 @@ class Follower:
         name: str,
         parts: Parts,
         pick: Pick | None,
-        reader: Reader,
+        reader: ShardReader,
         as_rows: AsRows,
     ) -> None:
         self.manifest, self.name, self.pick, self.reader = manifest, name, pick, reader

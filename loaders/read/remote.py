@@ -35,12 +35,12 @@ class RemoteSpans:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._versions: dict[int, Version] = {}
-        fileset = context.files
-        sizes = fileset.table["size"].to_numpy()
-        is_dense = fileset.uses >= _DENSE_SHARE * np.maximum(fileset.rows, 1)
-        self.dense = fileset.remote & ~fileset.cached & is_dense
+        file_table = context.files
+        sizes = file_table.table["size"].to_numpy()
+        is_dense = file_table.uses >= _DENSE_SHARE * np.maximum(file_table.rows, 1)
+        self.dense = file_table.remote & ~file_table.cached & is_dense
         self.dense_bytes = int(sizes[self.dense].sum())
-        self._row_bytes = self.dense_bytes / max(int(fileset.rows[self.dense].sum()), 1)
+        self._row_bytes = self.dense_bytes / max(int(file_table.rows[self.dense].sum()), 1)
 
     def _segment_bytes(self) -> int:
         """0 if segments would be evicted before the rest of their rows are wanted."""

@@ -14,8 +14,8 @@ from loaders.errors import RowError, reason
 from loaders.formats.base import RecordFormat, transposed
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ColumnInfo, DatasetInfo
-from loaders.read.file_table import FileSet
-from loaders.read.shard_file import Entry
+from loaders.read.file_table import FileTable
+from loaders.read.shard_file import ShardFile
 from loaders.storage.cache import Cache
 
 BadRow = Callable[[int, RowError], None]
@@ -32,7 +32,7 @@ class Shard:
     id: int
     name: str
     dataset: DatasetInfo
-    entries: dict[str, Entry]
+    entries: dict[str, ShardFile]
     """The shard's own file under the name '', and its sidecars and annotations."""
 
     @property
@@ -70,7 +70,7 @@ class Shard:
             next(part_batches, None)  # The end of a file is where its row count is checked.
 
 
-def _recut(entry: Entry, fields: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+def _recut(entry: ShardFile, fields: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
     """A file's stored batches, recut so that all but the last have `rows` rows."""
     entry.check(Cache())
     held: list[pa.RecordBatch] = []
@@ -89,7 +89,7 @@ def _recut(entry: Entry, fields: list[str] | None, rows: int) -> Iterator[pa.Rec
 
 
 def _part_batches(
-    entry: Entry, columns: list[ColumnInfo], rows: int, everything: bool, bad_row: BadRow
+    entry: ShardFile, columns: list[ColumnInfo], rows: int, everything: bool, bad_row: BadRow
 ) -> Iterator[dict[str, pa.Array]]:
     names = {column.field: column.name for column in columns}
     fields = None if everything else list(names)
@@ -111,17 +111,19 @@ def _part_batches(
         yield {names.get(field) or row_name(field, ()): array for field, array in arrays.items()}
 
 
-def shards_of(fileset: FileSet, shards: pa.Table, datasets: Sequence[DatasetInfo]) -> list[Shard]:
+def shards_of(
+    file_table: FileTable, shards: pa.Table, datasets: Sequence[DatasetInfo]
+) -> list[Shard]:
     """The inventory's shards, in its order."""
     by_name = {dataset.name: dataset for dataset in datasets}
     columns = (shards[name].to_pylist() for name in ("shard_id", "shard", "dataset"))
     found = [
         Shard(at, name, by_name[dataset], {}) for at, name, dataset in zip(*columns, strict=True)
     ]
-    for index, part in enumerate(fileset.table["part"].to_pylist()):
-        found[fileset.shard_of[index]].entries[part] = fileset.entry(index)
+    for index, part in enumerate(file_table.table["part"].to_pylist()):
+        found[file_table.shard_of[index]].entries[part] = file_table.entry(index)
     return found
 
 
 def shards_in(manifest: Manifest) -> list[Shard]:
-    return shards_of(FileSet.of(manifest), manifest.shards, manifest.header.datasets)
+    return shards_of(FileTable.of(manifest), manifest.shards, manifest.header.datasets)

@@ -19,7 +19,7 @@ _CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShardFile:
     """One shard or sidecar, as it was indexed."""
 
     file: File

@@ -40,7 +40,7 @@ class _Route:
     fields: frozenset[str] | None
 
 
-class Reader:
+class ShardReader:
     """Reads the same columns, batch after batch. `names` of None is all of them.
 
     Safe to share between threads, but not across a fork.

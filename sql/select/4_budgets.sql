@@ -19,7 +19,7 @@ WITH domains AS (
     FROM _supply r
     FULL JOIN ({shares}) d ON {same_keys}
 ),
-wishes AS (
+demands AS (
     SELECT *, coalesce({wanted}, 0) AS wanted FROM domains
 ),
 -- Redistribution. Take the domains in the order in which they would run dry. If all before one
@@ -27,14 +27,14 @@ wishes AS (
 -- for as long as domains run dry, and falls from there, so its highest value is the answer.
 levels AS (
     SELECT ({total} - coalesce(sum(available) OVER earlier, 0)) / sum(share) OVER rest AS level
-    FROM wishes
+    FROM demands
     WHERE share > 0
     WINDOW earlier AS (ORDER BY available / share, id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING),
            rest AS (ORDER BY available / share, id ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
 ),
 budgets AS (
     SELECT *, coalesce({budget}, 0) AS budget
-    FROM wishes, (SELECT max(level) AS level FROM levels), (SELECT bool_or(wanted > available) AS any_short FROM wishes)
+    FROM demands, (SELECT max(level) AS level FROM levels), (SELECT bool_or(wanted > available) AS any_short FROM demands)
 )
 SELECT * EXCLUDE (level, any_short),
        coalesce(budget // nullif(available, 0), 0) AS passes,   -- times that every row is taken

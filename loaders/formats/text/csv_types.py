@@ -36,7 +36,7 @@ class _Column:
     """Some cell has a dot or a comma."""
     marks: set[str] = field(default_factory=set)
     """The decimal marks of cells in which they cannot be separating thousands."""
-    spoiler: tuple[int, str] | None = None
+    first_text: tuple[int, str] | None = None
     """The line and text of the first cell that is no number."""
 
 
@@ -58,8 +58,8 @@ class CellTypes:
             if decimal_commas:
                 column.marked |= bool(_matches(values, ".*[.,].*").true_count)
                 column.marks |= _sure_marks(values)
-            if column.spoiler is None and (at := numeric.index(False).as_py()) >= 0:
-                column.spoiler = numbers[at], cells[at].as_py()
+            if column.first_text is None and (at := numeric.index(False).as_py()) >= 0:
+                column.first_text = numbers[at], cells[at].as_py()
             column.candidates = [kind for kind in column.candidates if _fits(values, kind)]
 
     def decide(self) -> dict[str, str]:
@@ -73,10 +73,10 @@ class CellTypes:
             column = self.columns[name]
             if self.decimal_commas and kind in _MARKS and column.marked and not column.marks:
                 self._check_mark(name, _MARKS[kind])
-            if kind == "text" and column.spoiler and 2 * column.numeric >= column.filled:
+            if kind == "text" and column.first_text and 2 * column.numeric >= column.filled:
                 self.file.warnings.append(
                     f"In {self.file.path}, {name!r} is read as text, because line "
-                    f"{column.spoiler[0]:,} holds {column.spoiler[1][:40]!r}. "
+                    f"{column.first_text[0]:,} holds {column.first_text[1][:40]!r}. "
                     "A missing number should be an empty cell."
                 )
         return types
