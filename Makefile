@@ -14,6 +14,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The peers get an environment of their own. LitData brings a torchvision that it can do without,
 # and that does not import beside a CPU build of torch.

@@ -9,7 +9,7 @@ import torch
 
 from catalog import Catalog
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
 
 
@@ -48,7 +48,7 @@ def numbers(cat, built_numbers):
 
 @pytest.fixture(scope="session")
 def built_numbers(tmp_path_factory):
-    from support import build_numbers
+    from tests.support import build_numbers
 
     folder = tmp_path_factory.mktemp("numbers")
     build_numbers(Catalog(folder / "built" / "catalog.duckdb"))

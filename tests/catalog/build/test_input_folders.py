@@ -1,0 +1,79 @@
+"""Folders of images or shards are read as a person would read them."""
+
+from pathlib import Path
+
+import pytest
+
+from catalog import ShardcatError
+from tests.support import column, fetch, image_bytes, pixels, rows_of, write_bytes, write_jsonl
+
+
+def write_images(*names):
+    """Each image has pixels of its own. Returns the content by name."""
+    contents = {name: image_bytes(pixels(seed)) for seed, name in enumerate(names)}
+    for name, content in contents.items():
+        write_bytes(f"data/{name}", content)
+    return contents
+
+
+def test_labels_are_folder_names_and_clutter_is_ignored(cat, caplog):
+    images = write_images("train/cat/2.png", "train/cat/10.JPG", "train/dog/1.png", "val/dog/1.png")
+    for clutter in (".ipynb_checkpoints/2.png", "._2.png", "Thumbs.db", "README.md"):
+        write_bytes(f"data/train/cat/{clutter}", b"clutter")
+    Path("data/val/dog/2.png").symlink_to("../../train/dog/1.png")
+    Path("data/val/dog/loop").symlink_to("..")
+    write_bytes("elsewhere/1.png", images["val/dog/1.png"])
+    Path("data/val/fox").symlink_to("../../elsewhere")
+    images |= {"val/dog/2.png": images["train/dog/1.png"], "val/fox/1.png": images["val/dog/1.png"]}
+
+    cat.build("data")
+
+    expected = [{"image": data, "path": p, "label": p.split("/")[1]} for p, data in images.items()]
+    assert rows_of(cat, images="bytes") == expected
+    assert fetch(cat, "SELECT path, label, image_length FROM samples ORDER BY dataset_row") == [
+        (row["path"], row["label"], len(row["image"])) for row in expected
+    ]
+    assert not caplog.messages
+
+
+def test_metadata_is_joined_by_file_name(cat, caplog):
+    write_images("a/x/1.png", "a/x/2.png", "b/1.png", "b/2.png")
+    write_jsonl(
+        "data/a/metadata.jsonl",
+        [{"file_name": "x/2.png", "text": "two", "n": 2}, {"file_name": "./x/1.png", "n": 1}],
+    )
+    write_bytes("data/b/metadata.csv", b'file_name,text,n\n1.png,"a, b",3\n9.png,lost,9\n')
+
+    cat.build("data")
+
+    expected = [(1, None), (2, "two"), (3, "a, b"), (None, None)]
+    assert fetch(cat, "SELECT n, text FROM samples ORDER BY path") == expected
+    assert [(row["n"], row["text"]) for row in rows_of(cat)] == expected
+    assert "no row for 2.png" in caplog.text
+    assert "names 9.png" in caplog.text
+
+
+def test_glob_of_images_is_a_folder_in_natural_order(cat):
+    write_images("10.png", "9.png", "1.png", "2.jpg")
+    cat.build("data/*.png")
+    assert [row["path"] for row in rows_of(cat)] == ["1.png", "9.png", "10.png"]
+
+
+def test_metadata_with_two_rows_for_an_image_is_refused(cat):
+    write_images("1.png")
+    write_jsonl("data/metadata.jsonl", [{"file_name": "1.png"}] * 2)
+    with pytest.raises(ShardcatError, match=r"metadata\.jsonl row 2 is a second one for 1\.png"):
+        cat.build("data")
+
+
+def test_notes_beside_shards_are_ignored_and_other_data_is_reported(cat, caplog):
+    for n in (10, 2, 1):
+        write_jsonl(f"data/part-{n}.jsonl", [{"n": n}])
+    for name in ("_SUCCESS", "README.md", ".part-1.crc", "dataset_info.json", "part-3.jsonl.lz4"):
+        write_bytes(f"data/{name}", b"{")
+
+    cat.build("data")
+
+    assert column(cat, "SELECT n FROM samples ORDER BY shard_index") == [1, 2, 10]
+    [warning] = caplog.messages
+    assert "jsonl files, and left out 1 file of other formats: part-3.jsonl.lz4" in warning

@@ -1,0 +1,207 @@
+"""`catalog mix`: exact ratios, even spacing, wrapping, and inputs that differ."""
+
+import shutil
+from collections import Counter
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from catalog import Catalog, ShardcatError
+from catalog.select import mix
+from loaders.manifest.file import Manifest
+from tests.support import build_numbers, run, write_arrow
+
+PARTS = {"two": (0, 2), "seven": (2, 9), "fifty": (10, 60), "large": (100, 1100)}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parts")
+    n = np.arange(1100)
+    write_arrow(folder / "data" / "s.arrow", {"n": n, "tokens": 1 + n * 7 % 20})
+    cat = Catalog(folder / "catalog.duckdb")
+    cat.build(folder / "data")
+    for name, (first, end) in PARTS.items():
+        sql = f"SELECT sample_id, n FROM samples WHERE n >= {first} AND n < {end}"
+        cat.manifest(sql, folder / f"{name}.manifest")
+    return folder
+
+
+@pytest.fixture
+def parts(cat, built):
+    shutil.copytree(built, cat.path.parent, dirs_exist_ok=True)
+    return cat
+
+
+def mixed(cat, weights, **options):
+    given = {f"{name}.manifest": weight for name, weight in weights.items()}
+    return Manifest(cat.mix(given, "out.manifest", **options)).table().to_pydict()
+
+
+def of(rows, component, name="n"):
+    return [v for v, c in zip(rows[name], rows["component"], strict=True) if c == component]
+
+
+def assert_prefixes_near_shares(components, weights, sizes=None):
+    sizes = np.ones(len(components)) if sizes is None else np.array(sizes)
+    for name, weight in weights.items():
+        share = weight / sum(weights.values())
+        own = np.cumsum(sizes * (np.array(components) == name))
+        bound = (1 + (len(weights) - 2) * share) * sizes.max()
+        assert np.abs(own - share * np.cumsum(sizes)).max() <= bound + 1e-9
+
+
+def test_every_cycle_holds_each_whole_weight_exactly(parts):
+    weights = {"two": 1, "seven": 2, "fifty": 3}
+    rows = mixed(parts, weights)
+
+    cycles = np.reshape(rows["component"], (50 // 3, 6))
+    assert all(Counter(cycle) == weights for cycle in cycles)
+    assert of(rows, "two") == [0, 1] * 8
+
+
+@pytest.mark.parametrize("unit", ["rows", "tokens"])
+@pytest.mark.parametrize("seed", range(2))
+def test_every_prefix_is_near_its_shares(parts, unit, seed):
+    rng = np.random.default_rng(seed)
+    weights = {name: float(rng.random() ** 2) for name in list(PARTS)[seed:]}
+    rows = mixed(parts, weights, unit=unit, size=2000)
+
+    assert_prefixes_near_shares(rows["component"], weights, rows.get("tokens"))
+    if unit == "rows":
+        assert len(rows["n"]) == 2000
+
+
+def test_sizes_by_rows_are_exact_and_near_their_shares():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        weights = [Fraction(int(w), 4) for w in rng.integers(1, 30, rng.integers(1, 12))]
+        size = int(rng.integers(1, 500))
+        amounts = mix.amounts(weights, [10] * len(weights), size, by_rows=True)
+        assert sum(amounts) == size
+        for amount, weight in zip(amounts, weights, strict=True):
+            share = weight / sum(weights)
+            assert abs(amount - share * size) <= 1 + (len(weights) - 2) * share
+
+
+def test_hundreds_of_small_components_do_not_clump(parts):
+    weights = {f"small{at}": 1 + at % 3 / 100 for at in range(300)}
+    for name in weights:
+        shutil.copy("two.manifest", f"{name}.manifest")
+
+    rows = mixed(parts, weights | {"large": 300}, size=1200)
+
+    is_large = np.array(rows["component"]) == "large"
+    assert np.diff(np.flatnonzero(is_large)).max() <= 4
+    assert np.diff(np.flatnonzero(~is_large)).max() <= 4
+
+
+def test_short_component_wraps_in_whole_passes(parts):
+    rows = mixed(parts, {"seven": 1, "fifty": 1})
+    assert of(rows, "fifty") == list(range(10, 60))
+    assert of(rows, "seven")[:49] == list(range(2, 9)) * 7
+
+
+def test_partial_pass_is_a_uniform_draw_by_seed(parts):
+    first, again, other = (mixed(parts, {"large": 1}, size=400, seed=s)["n"] for s in (1, 1, 2))
+    assert first == again == sorted(set(first))
+    assert np.bincount((np.array(first) - 100) // 250) == pytest.approx([100] * 4, abs=25)
+    assert len(set(first) & set(other)) == pytest.approx(160, abs=30)
+
+
+@pytest.mark.parametrize(
+    ("weight", "size", "each"),
+    [(50, "longest", 50), (0.5, "longest", 50), (50, "shortest", 2), (1, "1K", 500)],
+)
+def test_two_and_fifty_rows_at_equal_weights(parts, weight, size, each):
+    rows = mixed(parts, {"two": weight, "fifty": weight}, size=size)
+    assert Counter(rows["component"]) == {"two": each, "fifty": each}
+
+
+def test_by_tokens_each_component_ends_with_the_row_that_crosses_its_budget(parts):
+    weights = {"seven.manifest": 1, "large.manifest": 3}
+    report = parts.mix(weights, "out.manifest", unit="tokens", size=4000)
+    assert [component.wanted for component in report.components] == [1000, 3000]
+    assert all(0 <= c.delivered - c.wanted < 20 for c in report.components)
+
+
+def test_command_reports_passes_and_leaves_out_a_zero_weight(parts):
+    outcome = run("mix", "two.manifest=1", "fifty.manifest=1", "seven.manifest=0", "-o", "out")
+    assert "25.00" in outcome.ok()
+    assert "out: 100 rows" in outcome.stdout
+    assert "weight 0" in outcome.stderr
+
+
+def test_inputs_with_other_columns_keep_their_own_values(parts):
+    parts.manifest("SELECT sample_id, 1 AS w, 'x' AS tag FROM samples WHERE n = 5", "a.manifest")
+    parts.manifest("SELECT sample_id, 0.5 AS w, -1 AS n FROM samples WHERE n = 6", "b.manifest")
+    rows = mixed(parts, {"a": 1, "b": 1})
+    assert (rows["w"], rows["tag"], rows["n"]) == ([1, 0.5], ["x", None], [5, -1])
+
+
+def test_stages_keep_their_order_and_an_input_may_lack_them(parts):
+    staged = "SELECT sample_id, n, 2 - n // 2 AS stage FROM samples WHERE n < 4 ORDER BY stage"
+    parts.manifest(staged, "staged.manifest")
+    rows = mixed(parts, {"staged": 2, "two": 1})
+    assert (of(rows, "staged"), of(rows, "staged", "stage")) == ([2, 3, 0, 1], [1, 1, 2, 2])
+    assert of(rows, "two", "stage") == [None, None]
+
+
+def test_mix_of_a_mix_and_files_of_one_name(parts):
+    Path("old").mkdir()
+    parts.mix({"two.manifest": 1, "seven.manifest": 1}, "old/two.manifest")
+    rows = mixed(parts, {"old/two": 1, "two": 1})
+    assert Counter(rows["component"]) == {"old/two": 14, "two": 14}
+
+
+def test_another_catalogs_ids_and_references_are_translated(parts):
+    other = Catalog("other.duckdb")
+    build_numbers(other, "first")
+    other.build("data")
+    sql = (
+        "SELECT sample_id, [sample_id + 2, sample_id + 1] AS near FROM by_dataset.data WHERE n < 2"
+    )
+    other.manifest(sql, "theirs.manifest", ref="near")
+    other.manifest("SELECT sample_id FROM by_dataset.first", "foreign.manifest")
+
+    rows = mixed(parts, {"theirs": 1, "two": 1})
+
+    first = of(rows, "two", "sample_id")[0]
+    assert of(rows, "theirs", "sample_id") == [first, first + 1]
+    assert of(rows, "theirs", "near") == [[first + 2, first + 1], [first + 3, first + 2]]
+    assert of(rows, "two", "near") == [[], []]
+    assert Manifest("out.manifest").header.refs == ["near"]
+    with pytest.raises(ShardcatError, match="this catalog lacks that shard"):
+        mixed(parts, {"foreign": 1, "two": 1})
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ("[n] AS n", {}, "no type fits"),
+        ("NULL::INT AS tokens", {"unit": "tokens"}, "3 rows with no token count"),
+        ("'many' AS tokens", {"unit": "tokens"}, "tokens"),
+        ("n", {"size": 0}, "--size is 0"),
+        ("n", {"unit": "bytes"}, "rows or tokens"),
+    ],
+)
+def test_mistakes(parts, columns, options, message):
+    parts.manifest(f"SELECT sample_id, {columns} FROM samples LIMIT 3", "odd.manifest")
+    with pytest.raises(ShardcatError, match=message):
+        mixed(parts, {"odd": 1, "two": 1}, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("two.manifest", "MANIFEST=WEIGHT"),
+        ("two.manifest=-1", "0 or more"),
+        ("two.manifest=nan", "0 or more"),
+        ("two.manifest=0", "Nothing to mix"),
+        ("two.manifest=1 two.manifest=2", "named twice"),
+    ],
+)
+def test_wrong_usage(parts, given, message):
+    assert message in run("mix", *given.split(), "-o", "out.manifest").failed(2)

@@ -1,0 +1,58 @@
+"""`device=`: every tensor of a batch arrives there, and arrives whole."""
+
+from collections import namedtuple
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from loaders import Loader, ShardcatError
+from tests.support import dataset_of
+from tests.support.loading import shared, varied
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclass(frozen=True)
+class Record:
+    pair: Pair
+    sequences: object
+
+
+def nested(rows):
+    n = torch.tensor([row["n"] for row in rows])
+    return Record(Pair({"n": [n]}, n[:1].expand(3)), pack_sequence([n], enforce_sorted=False))
+
+
+def test_tensors_move_to_the_device_and_text_stays(cat, numbers):
+    [batch] = Loader(dataset_of(cat), 12, device="meta")
+    assert (batch["n"].device.type, batch["n"].shape) == ("meta", (12,))
+    assert batch["text"][0] == "row 0"
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+def test_tensors_reach_the_device_from_any_structure(device):
+    for batch in Loader(shared(), 50, collate_fn=nested, device=device):
+        tensors = batch.pair.left["n"][0], batch.pair.right, batch.sequences.data
+        assert {tensor.device.type for tensor in tensors} == {device}
+
+
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_cuda_batches_are_whole_while_the_gpu_is_busy(workers):
+    loader = Loader(shared(), 4, collate_fn=varied, num_workers=workers, device="cuda")
+    work, sums = torch.rand(2048, 2048, device="cuda"), []
+    for step, batch in enumerate(loader):
+        work = (work @ work).tanh()
+        sums.append(batch["large"].sum())
+        assert loader.state_dict()["step"] == step + 1
+    assert [int(total) for total in sums] == [300_001 * n for n in range(0, 108, 4)]
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "abacus"])
+def test_absent_device_is_refused(device):
+    with pytest.raises(ShardcatError, match=f"device is '{device}'"):
+        Loader(shared(), 4, device=device)
