@@ -90,7 +90,7 @@ def _print_manifest(facts: dict[str, Any]) -> None:
             labels=len(mixture["by"]),
         )
     say()
-    say(f"StepResult by: {facts['command']}")
+    say(f"Made by: {facts['command']}")
     lines = facts["sql"].strip().splitlines()
     if facts["generated_sql"]:
         say(f"Its {plural(len(lines), 'line')} of generated SQL are in the output of --json.")

@@ -217,7 +217,7 @@ def test_mistakes(built, options, message):
     [
         ("w.json", '{"a": 1, "a": 2}', "twice"),
         ("w.json", '{"a": 1', "not JSON"),
-        ("w.json", '[{"name": "a"}]', "ShardFile 1"),
+        ("w.json", '[{"name": "a"}]', "Entry 1"),
         ("w.csv", "a,1\nb,2\n", "no header"),
     ],
 )
