@@ -77,16 +77,17 @@ class _Derived:
 class Groups:
     """Positions listed group by group. A group is one value of a column within one stage."""
 
-    listed: Array
-    starts: Ints
+    column: str | None
+    listed: Array | None
+    """None where one group holds every position."""
     sizes: Ints
     stages: Ints
 
     def members(self, places: Ints) -> Ints:
-        return self.listed[places].astype(np.int64)
+        return places if self.listed is None else self.listed[places].astype(np.int64)
 
 
-def strata_index(manifest: Manifest, column: str | None, by_shard: bool) -> Strata:
+def strata_index(manifest: Manifest, column: str | None, by_shard: bool = False) -> Strata:
     """The manifest's strata: split by the groups of `column`, with each shard's rows together."""
     in_place = manifest.header.in_shard_order and STRATUM not in manifest.schema.names
     if column is None and (in_place or not by_shard):
@@ -111,21 +112,18 @@ def strata_index(manifest: Manifest, column: str | None, by_shard: bool) -> Stra
     return _Derived(cached_arrays(manifest, ("strata", column, by_shard), build))
 
 
-def group_index(manifest: Manifest, column: str) -> Groups:
+def group_index(manifest: Manifest, column: str | None) -> Groups:
+    if column is None:
+        return Groups(None, None, np.array([len(manifest)]), np.zeros(1, np.int64))
     _require(manifest, column, "GroupBy", LABELS)
 
     def build() -> dict[str, Array]:
         groups, stages = _groups(manifest, column)
         listed, sizes = _sorted(groups), np.bincount(groups)
         starts = np.cumsum(sizes) - sizes
-        return {
-            "listed": listed,
-            "starts": starts,
-            "sizes": sizes,
-            "stages": stages[listed[starts]],
-        }
+        return {"listed": listed, "sizes": sizes, "stages": stages[listed[starts]]}
 
-    return Groups(**cached_arrays(manifest, ("groups", column), build))
+    return Groups(column, **cached_arrays(manifest, ("group lists", column), build))
 
 
 def cached_arrays(

@@ -1,79 +1,44 @@
-"""The shuffles and batching rules that users choose from."""
+"""The shuffles and batching rules that users choose from, and what plans each."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from loaders.errors import UsageError
-from loaders.units import whole_number
+from loaders.manifest.file import Manifest
+from loaders.order.batching.by_length import ByLength, LengthBatcher
+from loaders.order.batching.group_by import GroupBatcher, GroupBy
+from loaders.order.batching.pack import Pack, PackBatcher
+from loaders.order.batching.plain import PlainBatcher
+from loaders.order.indexes import Groups
+from loaders.order.seams import Batcher, Inputs, Shuffler, ShufflerFor
+from loaders.order.shuffles.blocks import Blocks, BlockShuffler
+from loaders.order.shuffles.full import FullShuffler
+from loaders.order.shuffles.shards import Shards, ShardShuffler
+from loaders.order.shuffles.unshuffled import Unshuffled
 
-
-def _settle(rule: object, *fields: str) -> None:
-    for field in fields:
-        name = f"{type(rule).__name__}'s {field}"
-        object.__setattr__(rule, field, whole_number(name, getattr(rule, field)))
-
-
-@dataclass(frozen=True)
-class Shards:
-    """Shuffle the order of shards, and leave the rows of each in place."""
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Shuffle blocks of `rows` neighbouring rows, then mix the rows of `window` blocks at a time.
-
-    Reads stay local, which suits cold or remote storage.
-    """
-
-    rows: int
-    window: int = 16
-
-    def __post_init__(self) -> None:
-        _settle(self, "rows", "window")
-
-
-@dataclass(frozen=True)
-class GroupBy:
-    """Draw each global batch from rows that agree in `column`.
-
-    Groups are interleaved in proportion to their sizes, or else come one after another.
-    """
-
-    column: str
-    interleave: bool = True
-
-
-@dataclass(frozen=True)
-class ByLength:
-    """Batch rows of like length together, within each `window` of batches."""
-
-    window: int = 64
-    column: str = "tokens"
-
-    def __post_init__(self) -> None:
-        _settle(self, "window")
-
-
-@dataclass(frozen=True)
-class Pack:
-    """Join the token lists in `column` and cut them into sequences of `length`.
-
-    Batches also have `labels`, `position_ids` and `cu_seqlens`. `batch_size` counts sequences.
-    """
-
-    column: str
-    length: int
-    pad_id: int = 0
-
-    def __post_init__(self) -> None:
-        _settle(self, "length")
-        object.__setattr__(self, "pad_id", whole_number("Pack's pad_id", self.pad_id, -(2**63)))
-
+# Users' pickles name the rules by this module.
+__all__ = ["Blocks", "ByLength", "GroupBy", "Pack", "Shards"]
 
 Shuffle: TypeAlias = bool | Shards | Blocks
-Batching: TypeAlias = GroupBy | ByLength | Pack | None
+_SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
+    True: FullShuffler,
+    False: Unshuffled,
+    Shards: ShardShuffler,
+    Blocks: BlockShuffler,
+}
 
-_BY_NAME = {rule.__name__: rule for rule in (Shards, Blocks, GroupBy, ByLength, Pack)}
+Batching: TypeAlias = GroupBy | ByLength | Pack | None
+_BATCHERS: dict[object, Callable[[Any, Inputs, ShufflerFor], Batcher]] = {
+    None: PlainBatcher,
+    GroupBy: GroupBatcher,
+    ByLength: LengthBatcher,
+    Pack: PackBatcher,
+}
+
+_BY_NAME = {kind.__name__: kind for kind in (*_SHUFFLERS, *_BATCHERS) if isinstance(kind, type)}
+_Member = TypeVar("_Member")
 
 
 @dataclass(frozen=True)
@@ -85,14 +50,28 @@ class Options:
     drop_last: bool
 
     def __post_init__(self) -> None:
-        if not isinstance(self.shuffle, bool | Shards | Blocks):
-            raise UsageError(
-                f"shuffle is {self.shuffle!r}. Give True, False, Shards() or Blocks(rows, window)."
-            )
-        if not isinstance(self.batching, GroupBy | ByLength | Pack | None):
-            raise UsageError(
-                f"batching is {self.batching!r}. Give GroupBy(...), ByLength(...) or Pack(...)."
-            )
+        _member(_SHUFFLERS, "shuffle", self.shuffle)
+        _member(_BATCHERS, "batching", self.batching)
+
+
+def batcher_for(manifest: Manifest, options: Options) -> Batcher:
+    shuffle, batching = options.shuffle, options.batching
+    inputs = Inputs(manifest, options.global_batch_size, options.seed, options.drop_last, shuffle)
+    shuffler_for = partial(_member(_SHUFFLERS, "shuffle", shuffle), shuffle, inputs)
+    return _member(_BATCHERS, "batching", batching)(batching, inputs, shuffler_for)
+
+
+def _member(table: Mapping[object, _Member], option: str, rule: object) -> _Member:
+    for kind, member in table.items():
+        if isinstance(rule, kind) if isinstance(kind, type) else rule is kind:
+            return member
+    *others, last = (
+        f"{kind.__name__}({', '.join(field.name for field in fields(kind))})"
+        if isinstance(kind, type)
+        else str(kind)
+        for kind in table
+    )
+    raise UsageError(f"{option} is {rule!r}. Give {', '.join(others)} or {last}.")
 
 
 def to_json(rule: Shuffle | Batching) -> Any:
@@ -102,5 +81,5 @@ def to_json(rule: Shuffle | Batching) -> Any:
 def from_json(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    ((name, fields),) = value.items()
-    return _BY_NAME[name](**fields)
+    ((name, values),) = value.items()
+    return _BY_NAME[name](**values)

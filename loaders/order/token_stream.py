@@ -10,10 +10,9 @@ from loaders.arrays.columns import Array, Ints
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.order.indexes import cached_arrays, lengths_of
-from loaders.order.rules import Options, Pack
 
 _MARK_ROWS = 4096
-_PASS_ROWS = 16 * _MARK_ROWS
+_SCAN_ROWS = 16 * _MARK_ROWS
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +28,20 @@ class TokenStream:
     """A running total every few thousand rows, made once an epoch, locates any token."""
 
     def __init__(
-        self, manifest: Manifest, rule: Pack, options: Options, order: Callable[[int, Ints], Ints]
+        self,
+        manifest: Manifest,
+        column: str,
+        length: int,
+        order: Callable[[int, Ints], Ints],
+        order_name: object,
     ) -> None:
-        self._manifest, self._length = manifest, rule.length
-        self._options, self._order = options, order
-        own = f"{rule.column}_length"
+        """`order(epoch, places)` must give each row once an epoch, so that `tokens` holds for all.
+
+        `order_name` tells it from other orders in the cache, and is None for the manifest's own.
+        """
+        self._manifest, self._length = manifest, length
+        self._order, self._order_name = order, order_name
+        own = f"{column}_length"
         self._column = own if own in manifest.carried else "tokens"
         self._marks = lru_cache(1)(self._make_marks)
         self._stretch = lru_cache(2)(self._make_stretch)
@@ -64,16 +72,15 @@ class TokenStream:
     def _totals(self, name: object, order: Callable[[Ints], Ints]) -> Array:
         def build() -> dict[str, Array]:
             sums, rows = [np.zeros(1, np.int64)], len(self._manifest)
-            for start in range(0, rows, _PASS_ROWS):
-                lengths = self._lengths(order(np.arange(start, min(start + _PASS_ROWS, rows))))
+            for start in range(0, rows, _SCAN_ROWS):
+                lengths = self._lengths(order(np.arange(start, min(start + _SCAN_ROWS, rows))))
                 sums.append(np.add.reduceat(lengths, np.arange(0, len(lengths), _MARK_ROWS)))
             return {"marks": np.cumsum(np.concatenate(sums))}
 
         return cached_arrays(self._manifest, ("marks", self._column, name), build)["marks"]
 
     def _make_marks(self, epoch: int) -> Array:
-        shuffle = self._options.shuffle
-        name = (shuffle, self._options.seed, epoch) if shuffle else "unshuffled"
+        name = "unshuffled" if self._order_name is None else (self._order_name, epoch)
         return self._totals(name, lambda places: self._order(epoch, places))
 
     def _make_stretch(self, epoch: int, mark: int) -> tuple[Ints, Ints, Ints]:

@@ -30,7 +30,7 @@ def plainly_packed(order, length, batch_size, pad_id):
 @pytest.mark.parametrize(("length", "batch_size"), [(1, 50), (3, 2), (16, 3), (1000, 2)])
 def test_pack_equals_a_plain_implementation(shuffle, length, batch_size, monkeypatch):
     monkeypatch.setattr(token_stream, "_MARK_ROWS", 4)
-    monkeypatch.setattr(token_stream, "_PASS_ROWS", 16)
+    monkeypatch.setattr(token_stream, "_SCAN_ROWS", 16)
     rows = Loader(staged(), 50, shuffle=shuffle)
     loader = Loader(staged(), batch_size, shuffle=shuffle, batching=Pack("ids", length, pad_id=-1))
     for _epoch in range(2):

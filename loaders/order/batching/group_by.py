@@ -1,0 +1,79 @@
+"""`batching=GroupBy(column)`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import numpy as np
+
+from loaders.arrays.columns import Array, Ints
+from loaders.order.batching.spans import batch_counts, rows_in
+from loaders.order.indexes import group_index
+from loaders.order.permutation import subkeys
+from loaders.order.seams import Inputs, ShufflerFor
+
+
+@dataclass(frozen=True)
+class GroupBy:
+    """Draw each global batch from rows that agree in `column`.
+
+    Groups are interleaved in proportion to their sizes, or else come one after another.
+    """
+
+    column: str
+    interleave: bool = True
+
+
+class GroupBatcher:
+    def __init__(self, rule: GroupBy, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
+        groups = group_index(inputs.manifest, rule.column)
+        self.shuffler = shuffler_for(groups)
+        sizes = self.shuffler.sizes
+        self._counts, self.smallest_batch = batch_counts(inputs, sizes, "rows in its largest group")
+        self.steps = int(self._counts.sum())
+        self._rule, self._inputs, self._stages = rule, inputs, groups.stages
+        self._starts = np.cumsum(sizes) - sizes
+        self._schedule = lru_cache(1)(self._make_schedule)
+
+    def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        size = self._inputs.global_batch_size
+        groups, batches = (table[steps] for table in self._schedule(epoch))
+        counts = np.minimum(size, self.shuffler.sizes[groups] - batches * size)
+        labels = 0 * groups if self._rule.interleave else groups
+        return self._starts[groups] + batches * size, counts, labels
+
+    def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
+        return rows_in(starts, counts, partial(self.shuffler.positions, epoch))
+
+    def _make_schedule(self, epoch: int) -> tuple[Ints, Ints]:
+        arrange = _interleaved if self._rule.interleave else _consecutive
+        key = self._inputs.key(epoch, "groups") if self._inputs.shuffle else None
+        return arrange(self._counts, self._stages, key)
+
+
+def _interleaved(counts: Ints, stages: Array, key: int | None) -> tuple[Ints, Ints]:
+    """For each step, its group and which of that group's `counts` batches it is.
+
+    A group's batches are spread evenly over its stage: each somewhere in its own equal share of
+    it, at random by `key`, or else at a point that differs from group to group.
+    """
+    groups, numbers = _listed(counts, np.arange(len(counts)))
+    if key is None:
+        offsets = (0.5 + groups * 0.6180339887498949) % 1
+    else:
+        offsets = (subkeys(key, np.arange(len(groups))) >> 11) / 2.0**53
+    order = np.lexsort(((numbers + offsets) / counts[groups], stages[groups]))
+    return groups[order], numbers[order]
+
+
+def _consecutive(counts: Ints, stages: Array, key: int | None) -> tuple[Ints, Ints]:
+    """Like `_interleaved`, but one group after another, in a random order by `key`."""
+    order = np.arange(len(counts))
+    return _listed(counts, order if key is None else np.lexsort((subkeys(key, order), stages)))
+
+
+def _listed(counts: Ints, order: Ints) -> tuple[Ints, Ints]:
+    sizes = counts[order]
+    return np.repeat(order, sizes), np.arange(sizes.sum()) - np.repeat(
+        np.cumsum(sizes) - sizes, sizes
+    )

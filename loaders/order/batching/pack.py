@@ -1,0 +1,43 @@
+"""`batching=Pack(column, length)`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from loaders.arrays.columns import Ints
+from loaders.order.batching.spans import EvenSpans
+from loaders.order.indexes import group_index
+from loaders.order.seams import Inputs, ShufflerFor, require_whole
+from loaders.order.token_stream import Documents, TokenStream
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Join the token lists in `column` and cut them into sequences of `length`.
+
+    Batches also have `labels`, `position_ids` and `cu_seqlens`. `batch_size` counts sequences.
+    """
+
+    column: str
+    length: int
+    pad_id: int = 0
+
+    def __post_init__(self) -> None:
+        require_whole(self, "length")
+        require_whole(self, "pad_id", least=-(2**63))
+
+
+class PackBatcher:
+    def __init__(self, rule: Pack, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
+        self.shuffler = shuffler_for(group_index(inputs.manifest, column=None))
+        # A shuffle may depend on any of its inputs, so all of them name its order in the cache.
+        name = inputs.shuffle, inputs.seed, inputs.global_batch_size, inputs.drop_last
+        order = self.shuffler.positions, name if inputs.shuffle else None
+        self._stream = TokenStream(inputs.manifest, rule.column, rule.length, *order)
+        self.spans = spans = EvenSpans(
+            inputs, self._stream.sequences(inputs.drop_last), "sequences"
+        )
+        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+
+    def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, Documents]]:
+        return map(partial(self._stream.documents, epoch), starts.tolist(), counts.tolist())

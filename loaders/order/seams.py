@@ -1,0 +1,73 @@
+"""What a shuffle and a batching rule must give `Plan`. `rules.py` has the table of each.
+
+A shuffle decides which manifest position stands at each place of an epoch. A batcher makes units
+of those places (rows, or packed sequences) and gives each step a span of units.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from loaders.arrays.columns import Ints
+from loaders.manifest.file import Manifest
+from loaders.order.indexes import Groups, Strata
+from loaders.order.permutation import key_from
+from loaders.order.token_stream import Documents
+from loaders.units import whole_number
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a rule may plan from, besides its own fields."""
+
+    manifest: Manifest
+    global_batch_size: int
+    seed: int
+    drop_last: bool
+    shuffle: object
+    """The user's value. Only its truth and its repr are for batchers to use."""
+
+    def key(self, epoch: int, purpose: str) -> int:
+        return key_from(self.seed, epoch, purpose)
+
+
+class Shuffler(Protocol):
+    """Made from (rule, inputs, groups). An epoch's places are listed group by group."""
+
+    sizes: Ints
+    """How many places each group has in every epoch."""
+    strata: Strata
+    """The sets of positions that may stand in for one another."""
+    locality: tuple[int, int]
+    """How many neighbouring rows come in a run, and how many rows are mixed at a time."""
+
+    def positions(self, epoch: int, places: Ints) -> Ints:
+        """The manifest position at each place. It does not depend on the other places asked for."""
+
+
+ShufflerFor = Callable[[Groups], Shuffler]
+
+
+class Batcher(Protocol):
+    """Made from (rule, inputs, shuffler_for). Its methods take many steps at once, for speed."""
+
+    shuffler: Shuffler
+    steps: int
+    """In every epoch."""
+    smallest_batch: int
+    """The fewest units in any global batch."""
+
+    def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each step's global batch: its first unit, its count of units and its `Step.group`."""
+
+    def rows(
+        self, epoch: int, starts: Ints, counts: Ints
+    ) -> Iterable[tuple[Ints, Documents | None]]:
+        """For each span of units, which may be any part of a global batch: its rows' positions."""
+
+
+def require_whole(rule: object, *fields: str, least: int = 1) -> None:
+    """Check these fields of a frozen rule, and store them as plain ints so that JSON takes them."""
+    for field in fields:
+        name = f"{type(rule).__name__}'s {field}"
+        object.__setattr__(rule, field, whole_number(name, getattr(rule, field), least))
