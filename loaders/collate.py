@@ -7,8 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaders.arrays.address import reused_bytes
-from loaders.arrays.columns import BFLOAT16, Array, Column, Columns, as_list, common_dtype, holds
+from loaders.arrays.columns import (
+    BFLOAT16,
+    Array,
+    Column,
+    Columns,
+    as_list,
+    common_dtype,
+    holds,
+    reused_bytes,
+)
 from loaders.errors import ShardcatError, UsageError, unknown
 
 

@@ -1,6 +1,5 @@
 """A manifest as a map-style torch Dataset."""
 
-import copy
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +9,12 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from loaders import collate
-from loaders.errors import ShardcatError, UsageError
+from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
-from loaders.media.images import Decoder, Mode
-from loaders.read.manifest_reader import ManifestReader
+from loaders.media.images import Images, Mode
+from loaders.read.handle import Handle
+from loaders.read.options import ReadOptions
 from loaders.read.references import Pick, picks_key
-from loaders.storage import paths
 
 
 class Indices(list[int]):
@@ -48,15 +47,13 @@ class ManifestDataset(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise UsageError(f"transform is {transform!r}. Give a function of one row.")
         self.transform = transform
-        self._path = paths.absolute(path)
-        self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
-        self._decoder = _decoder(images, image_size)
-        self._picks = dict(refs or {})
+        names = (
+            (columns,) if isinstance(columns, str) else None if columns is None else tuple(columns)
+        )
+        options = ReadOptions(names, _images(images, image_size), dict(refs or {}), collate.to_rows)
         self.set_epoch(0)
-        self._roots = {name: paths.absolute(folder) for name, folder in (roots or {}).items()}
-        manifest = Manifest(self._path, self._roots)
-        self._length, self._fingerprint = len(manifest), manifest.header.fingerprint
-        self._opened: tuple[int, ManifestReader] | None = os.getpid(), self._rows_of(manifest)
+        manifest = Manifest(path, roots)
+        self._length, self._handle = len(manifest), Handle(manifest, options)
 
     def __len__(self) -> int:
         return self._length
@@ -76,10 +73,10 @@ class ManifestDataset(Dataset[Any]):
             outside = positions[(positions < -self._length) | (positions >= self._length)]
             if len(outside):
                 raise IndexError(
-                    f"{self._path} has {self._length:,} rows, and no row {outside[0]:,}."
+                    f"{self._handle.path} has {self._length:,} rows, and no row {outside[0]:,}."
                 )
             positions = positions % self._length
-        rows = self._rows
+        rows = self._handle.reader
         columns = rows.read(positions, indices.key if isinstance(indices, Indices) else self._key)
         if isinstance(indices, Indices) and indices.is_padding is not None:
             columns["is_padding"] = np.full(len(positions), indices.is_padding)
@@ -90,48 +87,25 @@ class ManifestDataset(Dataset[Any]):
         """Redraw random picks of references. A Loader or a BatchSampler has no need of this."""
         self._key = picks_key(0, operator.index(epoch))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_opened": None}
-
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._path!r}, {self._length:,} rows)"
-
-    @property
-    def _rows(self) -> ManifestReader:
-        """This process's reader. A forked child needs its own: a lock may have been held."""
-        if self._opened is None or self._opened[0] != os.getpid():
-            manifest = self._opened[1].manifest if self._opened else self._reopen()
-            self._opened = os.getpid(), self._rows_of(manifest)
-        return self._opened[1]
-
-    def _varied(self, **attributes: Any) -> "ManifestDataset":
-        """A copy with other private attributes, and a reader to match."""
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        other._opened = os.getpid(), other._rows_of(self._rows.manifest)
-        return other
-
-    def _rows_of(self, manifest: Manifest) -> ManifestReader:
-        return ManifestReader(manifest, self._columns, self._decoder, self._picks, collate.to_rows)
-
-    def _reopen(self) -> Manifest:
-        manifest = Manifest(self._path, self._roots)
-        if manifest.header.fingerprint != self._fingerprint:
-            raise ShardcatError(
-                f"{self._path} was replaced after this dataset opened it. "
-                "Give each selection its own file name, or make the dataset again."
-            )
-        return manifest
+        return f"{type(self).__name__}({self._handle.path!r}, {self._length:,} rows)"
 
 
-def _decoder(images: Mode, image_size: int | tuple[int, int] | None) -> Decoder:
+def handle_of(dataset: ManifestDataset) -> Handle:
+    """What a dataset reads through, for the loader and the sampler."""
+    if not isinstance(dataset, ManifestDataset):
+        raise UsageError(f"dataset is a {type(dataset).__name__}. Give a ManifestDataset.")
+    return dataset._handle
+
+
+def _images(images: Mode, image_size: int | tuple[int, int] | None) -> Images:
     if images not in ("pil", "tensor", "bytes"):
         raise UsageError(f"images is {images!r}. Choose 'pil', 'tensor' or 'bytes'.")
     if image_size is None:
-        return Decoder(images)
+        return Images(images)
     if images == "bytes":
         raise UsageError("image_size needs decoded images. Pass images='pil' or 'tensor'.")
     size = tuple(image_size) if isinstance(image_size, Sequence) else (image_size, image_size)
     if len(size) != 2 or not all(isinstance(side, int) and side > 0 for side in size):
         raise UsageError(f"image_size is {image_size!r}. Give pixels, as 224 or (height, width).")
-    return Decoder(images, (size[0], size[1]))
+    return Images(images, (size[0], size[1]))

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-from loaders.arrays.address import Allocate, reused_bytes
-from loaders.dataset import ManifestDataset
+from loaders.arrays.columns import Allocate, reused_bytes
+from loaders.dataset import ManifestDataset, handle_of
 from loaders.errors import ShardcatError, UsageError
 from loaders.feed.bad_rows import BadRows
 from loaders.feed.batches import BatchMaker
@@ -22,6 +22,7 @@ from loaders.feed.processes import Processes
 from loaders.feed.threads import Ahead, InCaller, Threads, Workers, results_of
 from loaders.order.plan import Step
 from loaders.order.rules import Batching, Shuffle
+from loaders.read.handle import Handle
 from loaders.settings import cores
 from loaders.units import whole_number
 
@@ -33,10 +34,10 @@ class Loader:
     """Batches from a ManifestDataset, in one order on any number of ranks and workers.
 
     `batch_size` is per rank, and rank r takes the r-th slice of each global batch. A batch is a
-    dict of columns, unless `collate_fn` makes something else of its rows. A pass goes on from
-    where the last one stopped, and a finished one moves to the next epoch.
+    dict of columns, unless `collate_fn` makes something else of its rows. Iterating goes on from
+    where the last loop stopped, and after a whole epoch moves to the next.
 
-    With `on_error="replace"`, a row that cannot be decoded gives way to another and is logged to
+    With `on_error="replace"`, a row that cannot be decoded is replaced by another and logged to
     `error_log`, until such rows pass `max_error_rate`. `decode="gpu"` decodes JPEGs on the device.
     """
 
@@ -65,14 +66,14 @@ class Loader:
             raise UsageError(f"collate_fn is {collate_fn!r}. Give a function of a list of rows.")
         self.dataset, self.batch_size = dataset, batch_size
         self._cursor = Cursor(
-            dataset, batch_size, shuffle, seed, batching, drop_last, rank, world_size
+            handle_of(dataset), batch_size, shuffle, seed, batching, drop_last, rank, world_size
         )
         self._num_workers = whole_number("num_workers", num_workers, 0)
         self._collate_fn, self._replace = collate_fn, on_error == "replace"
         self._device = None if device is None else checked_device(device)
         self._to_gpu = self._device is not None and self._device.type == "cuda"
         self._jpegs = None if decode == "cpu" else self._jpeg_stage(decode)
-        self._bad = BadRows(dataset._path, error_log, max_error_rate)
+        self._bad = BadRows(handle_of(dataset).path, error_log, max_error_rate)
         self._counts = dict.fromkeys(("rows", "batches", "cache_hits", "cache_misses"), 0)
         self._seconds = self._waited = 0.0
         self._pass: object = None
@@ -140,31 +141,28 @@ class Loader:
             self.set_epoch(epoch)
 
     def _jpeg_stage(self, decode: str) -> JpegStage:
-        dataset = self.dataset
+        handle = handle_of(self.dataset)
         if decode != "gpu":
             raise UsageError(f"decode is {decode!r}. Choose 'cpu' or 'gpu'.")
-        sees_rows = dataset.transform or self._collate_fn or dataset._rows.follows_references
-        if sees_rows or dataset._decoder.mode != "tensor":
+        sees_rows = self.dataset.transform or self._collate_fn or handle.reader.follows_references
+        if sees_rows or handle.options.images.mode != "tensor":
             raise UsageError(
                 "decode='gpu' decodes whole batches, so it needs images='tensor', and no "
                 "transform, collate_fn or references. Augment the batch in the training loop."
             )
         if not self._to_gpu:
             raise UsageError("decode='gpu' needs a GPU. Pass device='cuda'.")
-        return JpegStage(dataset._decoder.size)
+        return JpegStage(handle.options.images.size)
 
-    def _for_device(self, dataset: ManifestDataset) -> ManifestDataset:
-        """The dataset, giving its images in the form that reaches a GPU soonest."""
-        decoder = dataset._decoder
+    def _for_device(self, allocate: Allocate) -> Handle:
+        """The dataset's rows, with images in the form that reaches the device soonest."""
+        handle = handle_of(self.dataset)
+        images = handle.options.images
         if self._jpegs:
-            return dataset._varied(_decoder=LeaveJpegs("tensor", decoder.size))
-        if (
-            self._to_gpu
-            and decoder.mode == "tensor"
-            and not (dataset.transform or self._collate_fn)
-        ):
-            return dataset._varied(_decoder=replace(decoder, allocate=pinned_bytes))
-        return dataset
+            images = LeaveJpegs("tensor", images.size)
+        elif images.mode == "tensor" and not (self.dataset.transform or self._collate_fn):
+            images = replace(images, allocate=allocate)
+        return handle.with_options(replace(handle.options, images=images))
 
     def _current_workers(self) -> Workers:
         """The workers, made anew only if the ranks or the transform have changed."""
@@ -172,11 +170,16 @@ class Loader:
         plan = cursor.refresh()
         key = plan, cursor.rank, self.dataset.transform, os.getpid()
         if self._workers is None or self._workers[0] != key:
-            dataset = self._for_device(self.dataset)
-            maker = BatchMaker(
-                dataset, plan, cursor.rank, cursor.may_pad, self._collate_fn, self._replace
-            )
             allocate = pinned_bytes if self._to_gpu else reused_bytes
+            maker = BatchMaker(
+                self._for_device(allocate),
+                self.dataset.transform,
+                plan,
+                cursor.rank,
+                cursor.may_pad,
+                self._collate_fn,
+                self._replace,
+            )
             self._workers = key, _workers_for(maker, self._num_workers, allocate)
         return self._workers[1]
 
@@ -192,7 +195,7 @@ class Loader:
                     raise result.error
                 rows = step.documents.sequences if step.documents else len(step.positions)
                 if result.bad:
-                    self._bad.note(self.dataset._rows.manifest, result.bad, counts["rows"] + rows)
+                    self._bad.note(cursor.refresh().manifest, result.bad, counts["rows"] + rows)
                 cursor.delivered(step)
                 counts["rows"] += rows
                 counts["batches"] += 1
@@ -221,7 +224,7 @@ def _workers_for(maker: BatchMaker, count: int, allocate: Allocate) -> Workers:
         return Processes(maker, count, allocate) if count else InCaller(maker)
     if maker.is_remote:
         return Threads(maker, max(count, _REMOTE_STEPS))
-    if not maker.decodes_images:
+    if not maker.is_costly:
         # Building Python values holds the GIL, so a second thread would only contend for it.
         return Ahead(maker) if count else InCaller(maker)
     share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from loaders.dataset import Indices, ManifestDataset
+from loaders.dataset import Indices, ManifestDataset, handle_of
 from loaders.errors import UsageError
 from loaders.feed.cursor import Cursor
 from loaders.order.rules import Batching, Pack, Shuffle
@@ -40,7 +40,7 @@ class BatchSampler(Sampler[list[int]]):
         if isinstance(batching, Pack):
             raise UsageError("Pack cuts rows apart, which a sampler cannot do. Use loaders.Loader.")
         self._cursor = Cursor(
-            dataset, batch_size, shuffle, seed, batching, drop_last, rank, world_size
+            handle_of(dataset), batch_size, shuffle, seed, batching, drop_last, rank, world_size
         )
         self.batch_size, self.drop_last = batch_size, drop_last
 

@@ -80,9 +80,9 @@ class ImageInfo:
     column: str
 
     def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
-        from loaders.media.images import Decoder
+        from loaders.media.images import Images
 
-        decoder, sizes = Decoder("tensor"), list[tuple[int, ...] | None]()
+        decoder, sizes = Images("tensor"), list[tuple[int, ...] | None]()
         folder = (batch.schema.metadata or {})[b"folder"].decode()
         for value in batch[self.column].to_pylist():
             try:

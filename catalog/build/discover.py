@@ -10,12 +10,11 @@ from catalog.jobs.progress import log
 from loaders import formats, storage
 from loaders.errors import ShardcatError, listed
 from loaders.formats.compression import split_name
-from loaders.formats.image_folder import METADATA_NAMES
 from loaders.storage import paths as urls
 from loaders.units import plural
 
-# These more often describe a dataset than hold it, so they count only where nothing else does.
-_MINOR = (".json", ".csv", ".npy", ".bin")
+_MINOR = tuple(suffix for format in formats.FORMATS.values() for suffix in format.minor_suffixes)
+_LOOSE = {name: format.folder for name, format in formats.FORMATS.items() if format.folder}
 
 
 def find_shards(target: Target, format_name: str | None, sidecars: Collection[str]) -> list[str]:
@@ -34,13 +33,12 @@ def find_shards(target: Target, format_name: str | None, sidecars: Collection[st
     if not by_format:
         return [path for path in unknown if _has_known_content(path)]
     known = [path for paths in by_format.values() for path in paths]
-    pictures = by_format.pop("images", [])
-    if pictures:
-        known = [path for path in known if os.path.basename(path) not in METADATA_NAMES]
-    if 2 * len(pictures) > len(known) or not by_format:
-        chosen = pictures
-    else:
-        others = set(known).difference(pictures)
+    loose = {name: by_format.pop(name) for name in _LOOSE if name in by_format}
+    notes = {note for name in loose for note in _LOOSE[name].notes}
+    known = [path for path in known if os.path.basename(path) not in notes]
+    chosen = max(loose.values(), key=len, default=[])
+    if by_format and 2 * len(chosen) <= len(known):
+        others = set(known).difference(*loose.values())
         chosen = [path for path in known if path in others and not path.lower().endswith(_MINOR)]
         chosen = chosen or max(by_format.values(), key=lambda paths: sum(map(_size, paths)))
         _refuse_twins(chosen)
@@ -87,7 +85,7 @@ def _refuse_twins(paths: list[str]) -> None:
 
 
 def sidecar_files(target: Target) -> list[str]:
-    return [path for path in target.files() if formats.by_name(path) not in (None, "images")]
+    return [path for path in target.files() if formats.by_name(path) not in (None, *_LOOSE)]
 
 
 def pair(

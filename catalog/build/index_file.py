@@ -13,7 +13,7 @@ from loaders import formats, settings
 from loaders.arrays.columns import Ints, is_list
 from loaders.arrays.names import row_name
 from loaders.arrays.widen import TEXT, conform, has_big_integers, widened
-from loaders.formats.base import Chunk, File
+from loaders.formats.base import Chunk, File, Options
 from loaders.manifest.header import ROW_MASK
 from loaders.media.sniff import are_images, may_be_image
 from loaders.storage import reading
@@ -41,10 +41,14 @@ def index_file(file: File, format_name: str, choice: Callable[[str], bool | None
     """`choice` says whether a field is payload, or None to decide by its first values."""
     fields: dict[str, _Field] = {}
     spans, rows, file.choice = [], 0, choice
-    for option in formats.unused_options(format_name, file.options):
-        file.warnings.append(f"--{option} has no effect on {file.path}, which is {format_name}.")
+    format, unset = formats.get(format_name), vars(Options())
+    file.warnings += [
+        f"--{option.replace('_', '-')} has no effect on {file.path}, which is {format_name}."
+        for option, value in vars(file.options).items()
+        if value != unset[option] and option not in format.options
+    ]
     with reading(file.path, format_name):
-        for chunk in formats.get(format_name).scan(file):
+        for chunk in format.scan(file):
             if rows + chunk.rows > ROW_MASK:
                 raise file.bad(f"has more than the {ROW_MASK:,} rows of a shard", "Split it.")
             for name in (*chunk.values, *chunk.lengths):

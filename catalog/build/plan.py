@@ -115,7 +115,8 @@ def _find(
             raise _nothing_at(target)
         for path in (path for path in paths if path not in seen):
             seen.add(path)
-            if (settings.format or formats.by_name(path)) == "images":
+            format_name = settings.format or formats.by_name(path)
+            if format_name and formats.get(format_name).folder:
                 path, name = os.path.split(path)
                 loose.setdefault(path, []).append(name)
                 if len(loose[path]) > 1:
@@ -126,9 +127,9 @@ def _find(
                 shard = place.relative
                 while shard in places or shard in reserved:
                     shard = f"{place.root}/{shard}"
-            places[shard] = place
+            places[shard] = replace(place, format=format_name) if path in loose else place
     return {
-        shard: replace(place, images=tuple(sorted(loose.get(place.path, ()), key=natural_key)))
+        shard: replace(place, members=tuple(sorted(loose.get(place.path, ()), key=natural_key)))
         for shard, place in places.items()
     }
 
@@ -152,7 +153,7 @@ def _compare(
     parts, size, unchanged, recipe = {}, 0, True, recipe_of(settings)
     for part, place in places.items():
         try:
-            "".join((place.path, *place.images)).encode()
+            "".join((place.path, *place.members)).encode()
             now = place.stat()
         except UnicodeError:
             shown = os.fsencode(place.path).decode(errors="backslashreplace")

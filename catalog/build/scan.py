@@ -2,33 +2,39 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from catalog.build.index_file import FieldIndex, FileIndex, index_file
 from loaders import formats, storage
 from loaders.arrays.names import row_name
 from loaders.errors import ShardcatError
-from loaders.formats import image_folder
-from loaders.formats.base import File, Layout, Options, RecordFormat
+from loaders.formats import compression
+from loaders.formats.base import File, Layout, Options
 from loaders.storage import Stamp, reading
 from loaders.storage.objects import remembering
 
 
 @dataclass(frozen=True)
 class Place:
-    """A file, and how the catalog spells its path."""
+    """A file or a folder of loose files, and how the catalog spells its path."""
 
     path: str
     root: str
     relative: str
-    images: tuple[str, ...] = ()
-    """For a folder of images: their names, in order."""
+    format: str | None = None
+    members: tuple[str, ...] = ()
+    """For a folder: its files' format, and their names in order."""
 
     def stat(self) -> Stamp:
-        return (
-            image_folder.stat(self.path, self.relative, self.images)
-            if self.images
-            else storage.stat(self.path)
-        )
+        if self.format and (folder := formats.get(self.format).folder):
+            return folder.stat(self.path, self.relative, self.members)
+        return storage.stat(self.path)
+
+    def survey(self) -> tuple[Stamp, dict[str, Any]]:
+        """The stamp with its hash, and what the layout must note before a scan."""
+        if self.format and (folder := formats.get(self.format).folder):
+            return folder.survey(self.path, self.relative, self.members)
+        return storage.stamp(self.path), {}
 
 
 @dataclass(frozen=True)
@@ -129,32 +135,30 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
         return
     # A shard that has been scanned may only have a new time, which takes a look to tell.
     may_be_same = before is not None and bool(before.hash) and before.size == stamp.size
-    if not part and rules.sidecars_only and not todo.place.images and not may_be_same:
+    if not part and rules.sidecars_only and not todo.place.members and not may_be_same:
         name = rules.format or formats.by_name(path)
         if name is None:
             raise ShardcatError(f"The name of {path} does not tell its format. Pass --format.")
         scan.is_new = not same
         # Text compresses to about a third. The estimate only serves to foresee a full cache.
-        size = stamp.size * (3 if formats.is_packed(path) else 1)
+        is_packed = compression.is_named(path) or path.lower().endswith((".tgz", ".parquet"))
+        size = stamp.size * (3 if is_packed else 1)
         layout = Layout(cached=True, cache_bytes=size)
         scan.parts[part] = PartScan(todo.place, stamp, name, layout, FileIndex(-1))
         return
     file = File(path, Options() if part else rules.options)
-    if todo.place.images:
-        stamp, file.layout.extra = image_folder.survey(path, todo.place.relative, todo.place.images)
-    else:
-        stamp = storage.stamp(path)
+    stamp, file.layout.extra = todo.place.survey()
     same = same or (before is not None and stamp.hash == before.hash)
     scan.is_new = scan.is_new or not (part or same)
     # A large file's hash is sampled. So it keeps its id, but its index is not taken on trust.
     if same and not todo.redo and stamp.size <= storage.WHOLE_HASH_BYTES:
         scan.parts[part] = PartScan(todo.place, stamp)
         return
-    name = "images" if todo.place.images else formats.detect(path, None if part else rules.format)
+    name = todo.place.format or formats.detect(path, None if part else rules.format)
     index = index_file(file, name, lambda field: rules.choice(part, field))
     if not todo.place.stat().looks_like(stamp):
         raise file.bad("changed while it was scanned", "Build again once it is complete.")
-    if part and isinstance(formats.get(name), RecordFormat):
+    if part and formats.get(name).parse:
         # A manifest holds one offset a row, the shard's, so a text sidecar is read from the cache.
         file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
     scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index)

@@ -1,6 +1,5 @@
 """The exports that follow the corpus shard by shard: indices, and a mirror of its files."""
 
-import json
 import os
 import posixpath
 from collections import Counter
@@ -10,21 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from catalog.export import subsets
-from loaders import storage
 from loaders.arrays.columns import Ints
 from loaders.errors import ShardcatError, unknown
+from loaders.formats.base import Outputs, Subset
 from loaders.formats.compression import split_name
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
 from loaders.read.sequential import Shard, shards_in
 from loaders.read.shard_file import ShardFile
 from loaders.storage import paths
-
-Files = dict[str, Callable[[Path], object]]
-
-# What `datasets` saves beside its Arrow files, once for all of them.
-_NOTES = ("dataset_info.json", "state.json")
+from loaders.storage.cache import Cache
 
 
 def _chosen(manifest: Manifest) -> Iterator[tuple[Shard, Ints]]:
@@ -39,7 +33,7 @@ def _chosen(manifest: Manifest) -> Iterator[tuple[Shard, Ints]]:
             yield shard, ids[first:end] & ROW_MASK
 
 
-def index_files(manifest: Manifest) -> Files:
+def index_files(manifest: Manifest) -> Outputs:
     """`indices/<stem>.npy`. Where stems repeat, the shard's folders and dataset set them apart."""
     chosen = list(_chosen(manifest))
     spellings: tuple[Callable[[Shard], str], ...] = (
@@ -49,8 +43,8 @@ def index_files(manifest: Manifest) -> Files:
         lambda shard: posixpath.join(shard.dataset.name, shard.name),
     )
     for spell in spellings:
-        files: Files = {
-            _inside(f"indices/{spell(shard)}.npy"): partial(subsets.save_array, rows)
+        files: Outputs = {
+            _inside(f"indices/{spell(shard)}.npy"): partial(_save_array, rows)
             for shard, rows in chosen
         }
         if len(files) == len(chosen):
@@ -58,9 +52,14 @@ def index_files(manifest: Manifest) -> Files:
     return files
 
 
+def _save_array(array: Ints, target: Path) -> None:
+    with target.open("wb") as out:
+        np.save(out, array)
+
+
 def _stem(shard: Shard) -> str:
     name = os.path.basename(shard.path)
-    return name if shard.entries[""].format == "images" else split_name(name)[0]
+    return name if shard.entries[""].format.folder else split_name(name)[0]
 
 
 def _long_stem(shard: Shard) -> str:
@@ -74,7 +73,7 @@ def _inside(name: str) -> str:
     )
 
 
-def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Files:
+def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Outputs:
     """The chosen rows of each file, under the name of its root's folder.
 
     `parts` narrows them to some sidecars and annotations, and the shards of some datasets.
@@ -85,7 +84,8 @@ def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Files:
     }
     for part in set(parts or ()) - known:
         raise unknown("dataset, sidecar or annotation", part, manifest.path, sorted(known))
-    files: Files = {}
+    files: Outputs = {}
+    mirrored = set()
     for shard, rows in _chosen(manifest):
         for part, entry in shard.entries.items():
             if parts is not None and (part or shard.dataset.name) not in parts:
@@ -94,14 +94,20 @@ def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Files:
             name = f"{folders[entry.root]}/{relative}"
             if entry.root.endswith(".annotations"):
                 name = f"{folders[shard.entries[''].root]}.{part}/{_long_stem(shard)}.arrow"
-            for path, write in _copies(_inside(name), entry, rows).items():
-                if path in files and posixpath.basename(path) not in _NOTES:
-                    raise ShardcatError(
-                        f"Two files would be mirrored as {path}: some shard is in two datasets. "
-                        "Export each dataset on its own, or use --as parquet."
-                    )
-                files[path] = write
+            if (name := _inside(name)) in mirrored:
+                raise ShardcatError(
+                    f"Two files would be mirrored as {name}: some shard is in two datasets. "
+                    "Export each dataset on its own, or use --as parquet."
+                )
+            mirrored.add(name)
+            outputs = entry.format.mirror(Subset(entry.file, name, rows, entry.all_batches))
+            files |= {path: partial(_write_checked, entry, w) for path, w in outputs.items()}
     return files
+
+
+def _write_checked(entry: ShardFile, write: Callable[[Path], object], target: Path) -> None:
+    entry.check(Cache())
+    write(target)
 
 
 def _folder_names(manifest: Manifest) -> dict[str, str]:
@@ -111,52 +117,3 @@ def _folder_names(manifest: Manifest) -> dict[str, str]:
         name for name, _ in {(names[root], path) for root, path in manifest.roots.items()}
     )
     return {root: name if uses[name] == 1 else root for root, name in names.items()}
-
-
-def _copies(name: str, entry: ShardFile, rows: Ints) -> Files:
-    if entry.format == "images":
-        return _image_files(name, entry, rows)
-    files: Files = {name: partial(subsets.write_subset, entry, rows)}
-    folder, stem = os.path.dirname(entry.file.path), os.path.splitext(entry.file.path)[0]
-    if entry.format == "tsv" and storage.exists(f"{stem}.lineidx"):
-        files[f"{os.path.splitext(name)[0]}.lineidx"] = partial(
-            subsets.write_line_index, entry, rows
-        )
-    if entry.format == "arrow" and storage.exists(f"{folder}/dataset_info.json"):
-        for note in _NOTES:
-            if storage.exists(f"{folder}/{note}"):
-                files[f"{posixpath.dirname(name)}/{note}"] = partial(_copy, f"{folder}/{note}")
-    return files
-
-
-def _copy(source: str, target: Path) -> None:
-    with storage.open_file(source) as file:
-        content = file.read()
-    if source.endswith("state.json"):
-        # `datasets` keys its caches by this, and the rows are no longer the same.
-        content = json.dumps(json.loads(content) | {"_fingerprint": os.urandom(8).hex()}).encode()
-    target.write_bytes(content)
-
-
-def _image_files(folder: str, entry: ShardFile, rows: Ints) -> Files:
-    module = subsets.record_format(entry)
-    files: Files = {}
-    lines = []
-    for record, copy in zip(subsets.records(entry, rows), subsets.copy_numbers(rows), strict=True):
-        fields = module.parse(record, (), entry.file)
-        stem, suffix = os.path.splitext(posixpath.basename(fields.pop("path")))
-        name = f"{stem}{f'_copy{copy}' if copy else ''}{suffix}"
-        files[f"{folder}/{name}"] = partial(_write_image, entry, record)
-        fields.pop("image")
-        lines.append(json.dumps({"file_name": name} | fields, ensure_ascii=False) + "\n")
-    if lines and entry.file.layout.extra["metadata"]:
-        files[f"{folder}/metadata.jsonl"] = partial(_write_text, "".join(lines))
-    return files
-
-
-def _write_image(entry: ShardFile, record: bytes, target: Path) -> None:
-    target.write_bytes(subsets.record_format(entry).parse(record, None, entry.file)["image"])
-
-
-def _write_text(text: str, target: Path) -> None:
-    target.write_text(text, encoding="utf-8")

@@ -13,8 +13,9 @@ from catalog.jobs.progress import log
 from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest, shard_positions
-from loaders.media.images import Decoder
+from loaders.media.images import Images, content_of
 from loaders.read.manifest_reader import ManifestReader
+from loaders.read.options import ReadOptions
 
 _SHARD_BYTES = 256 << 20
 _BATCH_BYTES = 32 << 20
@@ -38,7 +39,7 @@ def rows_per_shard(manifest: Manifest, size: int = _SHARD_BYTES) -> int:
 def fresh_files(
     manifest: Manifest, kind: str, shard_rows: int
 ) -> dict[str, Callable[[Path], object]]:
-    source = manifest.path, manifest.header.fingerprint
+    source = manifest.path, manifest.fingerprint
     if manifest.header.refs:
         log.warning(
             "%s hold sample ids, which only the catalog can follow.", listed(manifest.header.refs)
@@ -53,23 +54,24 @@ def fresh_files(
     }
 
 
-class _AsStored(Decoder):
+class _AsStored(Images):
     """Leaves images encoded, and `{bytes, path}` pairs whole."""
 
     def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
-        pairs = zip(values, Decoder("bytes").decode(values, folder_of), strict=True)
         return [
-            value | {"bytes": content} if isinstance(value, dict) else value
-            for value, content in pairs
+            value | {"bytes": content_of(value, folder_of, at)}
+            if isinstance(value, dict)
+            else value
+            for at, value in enumerate(values)
         ]
 
 
 @lru_cache(maxsize=1)
 def _rows(path: str, fingerprint: str) -> ManifestReader:
     manifest = Manifest(path)
-    if manifest.header.fingerprint != fingerprint:
+    if manifest.fingerprint != fingerprint:
         raise ShardcatError(f"{path} was replaced during the export. Export it to a new folder.")
-    return ManifestReader(manifest, None, _AsStored())
+    return ManifestReader(manifest, ReadOptions(images=_AsStored("bytes")))
 
 
 def close_manifest() -> None:

@@ -34,11 +34,11 @@ def cache_command(
 def _warm(manifest: Manifest, columns: Sequence[str] | None, cache: Cache) -> None:
     """Read one of the manifest's rows from each cached piece, and fetch dense remote shards."""
     # Imported here, so that other commands do not pay for Pillow and the read path.
-    from loaders.media.images import Decoder
     from loaders.read.manifest_reader import ManifestReader
+    from loaders.read.options import ReadOptions
     from loaders.read.remote import RemoteSpans
 
-    rows = ManifestReader(manifest, columns, Decoder("bytes"))
+    rows = ManifestReader(manifest, ReadOptions(None if columns is None else tuple(columns)))
     spans = RemoteSpans(rows.context)
     if (needed := rows.cache_bytes() + spans.dense_bytes) > cache.limit:
         raise ShardcatError(

@@ -14,8 +14,8 @@ from catalog.inspect.tallies import amounts, mixture_of, tally
 from catalog.inspect.verify import manifest_tasks
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
-from loaders.media.images import Decoder
 from loaders.read.manifest_reader import ManifestReader
+from loaders.read.options import ReadOptions
 from loaders.read.sequential import Shard
 from loaders.storage.cache import Cache
 
@@ -72,7 +72,7 @@ def manifest_facts(connection: Connection, manifest: Manifest, listing: Listing)
     samples, copies = np.unique(manifest.table()["sample_id"].to_numpy(), return_counts=True)
     read = np.bincount(manifest.shards_of(samples), minlength=len(selected)).tolist()
     shards = manifest.shards.select(["dataset", "shard", "rows"]).to_pylist()
-    reader = ManifestReader(manifest, None, Decoder("bytes"), as_rows=lambda *_: [])
+    reader = ManifestReader(manifest, ReadOptions(as_rows=lambda *_: []))
     return {
         "manifest": manifest.path,
         "rows": header.rows,

@@ -1,23 +1,22 @@
 """`catalog verify`: are the files still the ones indexed, and does every row decode?"""
 
-import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from catalog.jobs.cluster import Cluster
 from catalog.jobs.pool import choose_workers, map_shards
 from catalog.jobs.progress import progress_bar
-from loaders.arrays.columns import Ints, is_list, is_text
-from loaders.arrays.to_python import plain_value
-from loaders.errors import RowError, ShardcatError, reason
-from loaders.manifest.file import Manifest
+from loaders.arrays.columns import Column, Ints, is_list
+from loaders.errors import RowError, ShardcatError
+from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import ROW_MASK
-from loaders.media.sniff import are_images, may_be_image
-from loaders.read.sequential import Shard, shards_in
+from loaders.media.decoders import Decoder, by_kind
+from loaders.read.sequential import Shard, Stretch, shards_in
 from loaders.storage.cache import Cache
 
 _BATCH_ROWS = 256
@@ -75,57 +74,41 @@ def _verify_shard(deep: bool, task: Task) -> tuple[int, list[str]]:
             problems.append(str(error))
     if problems or not deep:
         return 0, problems
+    from loaders.media.images import Images  # Here, so that other commands do not wait for Pillow.
+
     wanted, rows = np.full(shard.rows, chosen is None), 0
     if chosen is not None:
         wanted[chosen] = True
-
-    def bad_row(row: int, error: RowError) -> None:
-        if wanted[row]:
-            problems.append(str(error))
-
     try:
-        for batch in shard.batches(None, _BATCH_ROWS, bad_row):
-            if chosen is not None:
-                batch = batch.filter(wanted[batch["sample_id"].to_numpy() & ROW_MASK])
-            rows += batch.num_rows
-            problems += _check_text(shard, batch) or _decode_images(shard, batch)
+        for stretch in shard.stretches(None, _BATCH_ROWS, by_kind(_Discarding(Images("tensor")))):
+            at = stretch.at[np.flatnonzero(wanted[stretch.at.rows])]
+            problems += _bad_rows(stretch, at) if len(at) else []
+            rows += len(at)
     except ShardcatError as error:
         problems.append(str(error))
     return rows, problems
 
 
-def _check_text(shard: Shard, batch: pa.RecordBatch) -> list[str]:
-    """Arrow maps text without looking at it, so damage shows only in a full validation."""
-    problems = []
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if is_text(column.type):
-            try:
-                column.validate(full=True)
-            except pa.ArrowException as error:
-                first = batch["sample_id"][0].as_py() & ROW_MASK
-                problems.append(
-                    f"{shard.path} has damaged text in {name!r}, at or after row {first:,}: "
-                    f"{reason(error)}. Repair or replace the file."
-                )
-    return problems
+def _bad_rows(stretch: Stretch, at: Locations) -> list[str]:
+    try:
+        stretch.read(at)
+    except RowError as error:
+        if len(at) == 1:
+            return [str(error)]
+        return [problem for n in range(len(at)) for problem in _bad_rows(stretch, at[n : n + 1])]
+    return []
 
 
-def _decode_images(shard: Shard, batch: pa.RecordBatch) -> list[str]:
-    from loaders.media.images import Decoder
+@dataclass(frozen=True)
+class _Discarding:
+    """Decodes a value at a time and keeps none, so that memory holds one image, not a batch."""
 
-    kinds = {column.name: column.kind for column in shard.dataset.columns}
-    decoder, folder, problems = Decoder("tensor"), os.path.dirname(shard.path), []
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if not may_be_image(column.type):
-            continue
-        values = [plain_value(value) for value in column]
-        kind = kinds.get(name, "image?")
-        if kind != "image" and not (kind == "image?" and are_images(values)):
-            continue
-        for sample, value in zip(batch["sample_id"].to_pylist(), values, strict=True):
-            try:
-                decoder.decode([value], lambda _: folder)
-            except RowError as error:
-                where = f"{shard.entries[''].where(sample & ROW_MASK)} (sample_id {sample})"
-                problems.append(f"{where}: {reason(error)}. Repair it, or leave it out.")
-    return problems
+    decoder: Decoder
+    takes_views = False
+    is_costly = True
+
+    def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
+        folder = folder_of(0)
+        for value in values:
+            self.decoder.decode([value], lambda _: folder)
+        return values

@@ -11,10 +11,11 @@ import numpy as np
 from loaders.arrays.columns import BFLOAT16, as_list
 from loaders.errors import RowError, ShardcatError
 from loaders.manifest.file import Manifest
-from loaders.media.images import Decoder, decode_with_pillow
+from loaders.media.images import decode_with_pillow
 from loaders.media.sniff import is_image
 from loaders.order.permutation import key_from, permute
 from loaders.read.manifest_reader import ManifestReader
+from loaders.read.options import ReadOptions
 
 _THUMBNAIL = (320, 320)
 _MOST_IMAGES = 4
@@ -50,7 +51,7 @@ def draw_cards(manifest: Manifest, count: int, seed: int) -> list[Card]:
         return []
     size, key = np.array([len(manifest)]), np.array([key_from("gallery", seed)], np.uint64)
     positions = permute(np.arange(min(count, len(manifest))), size, key)
-    rows, at = ManifestReader(manifest, None, Decoder("bytes")), manifest.locate(positions)
+    rows, at = ManifestReader(manifest, ReadOptions()), manifest.locate(positions)
     cards = []
     for number, shard in enumerate(manifest.shards.take(at.shards).to_pylist()):
         card = Card(shard["shard"], f"{shard['dataset']} · row {at.rows[number]:,}")

@@ -1,8 +1,11 @@
-"""Read many places in many memory maps at once, by address.
+"""Read many places in many memory maps at once. No other module sees an address.
 
 A shuffled batch touches about as many shards as it has rows, so any call per shard is a call per
 row. But all maps lie in one address space. Seen as a single array, it lets numpy and Arrow fetch a
-whole batch in one call. Callers must keep the maps alive, and check addresses against them.
+whole batch in one call. Callers give (file, start, end), which `Maps` checks against that file.
+
+Printing such an array would crash the process, and tracebacks print their frames' locals. So no
+name is ever bound to one: only to its methods, and to `_MEMORY`, which prints no content.
 """
 
 import ctypes
@@ -10,27 +13,174 @@ import math
 import mmap
 import resource
 import time
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from loaders.arrays.columns import Array, Ints
+from loaders.errors import RowError
 
-Allocate: TypeAlias = Callable[[tuple[int, ...]], Array]
-"""Gives bytes in this shape, to be filled."""
+_Array: TypeAlias = NDArray[Any]
+_Ints: TypeAlias = NDArray[np.int64]
 
-_BASE = mmap.PAGESIZE  # A buffer may not start at address 0.
-_LOOK_SECONDS = 0.02
-_COLD_WAITS = 3
+_BASE = mmap.PAGESIZE  # A buffer may not start at address 0, so addresses count from here.
 _SIZE = 1 << 56
 _MEMORY = pa.foreign_buffer(_BASE, _SIZE)
-_BYTES = np.frombuffer(_MEMORY, np.uint8)
-_VIEW = _BYTES.data
-# A pass of independent loads before a copy lets the processor wait for all the misses together.
-_touch = _BYTES.take
+_BYTE = np.dtype(np.uint8)
+_LOOK_SECONDS = 0.02
+_COLD_WAITS = 3
+
+_slice = np.frombuffer(_MEMORY, _BYTE).__getitem__
+# Independent loads before a copy let the processor wait for all the cache misses together.
+_touch = np.frombuffer(_MEMORY, _BYTE).take
+
+
+class OutOfBoundsError(RowError):
+    def __init__(self, message: str = "its offsets point outside the file") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the bytes of a range are copied as."""
+
+    kind: Literal["bytes", "text", "array"]
+    dtype: np.dtype[Any] = _BYTE
+    shape: tuple[int, ...] | None = None
+    """Of each array. None for vectors of any length."""
+
+
+BYTES = Form("bytes")
+
+
+class Guard(Protocol):
+    """Is told of each read from a file before it happens, and may refuse it."""
+
+    content: pa.Buffer
+
+    def check(self, starts: _Ints, ends: _Ints) -> None: ...
+
+
+def offset_in(content: pa.Buffer, buffer: pa.Buffer) -> int:
+    """Where a buffer starts in `content`. Out of its range if the buffer lies elsewhere."""
+    return int(buffer.address - content.address)
+
+
+class Maps:
+    """Numbered files in memory, which it keeps alive. A number never used is an empty file.
+
+    One thread may `put` while others read.
+    """
+
+    def __init__(self, guard: Guard | None = None) -> None:
+        self._guard = guard
+        self._buffers: list[pa.Buffer] = []
+        self._table = np.zeros((2, 16), np.int64)  # Addresses and sizes. The last stays empty.
+        self._address_bits = 0
+
+    def __len__(self) -> int:
+        return len(self._buffers)
+
+    def put(self, file: int, buffer: pa.Buffer | None, start: int = 0, size: int = _SIZE) -> None:
+        """Let `file` be the bytes of a buffer from `start`, but no more than `size` of them."""
+        if buffer is None or not 0 <= start < buffer.size:
+            return
+        if file >= self._table.shape[1] - 1:
+            self._table = np.pad(self._table, ((0, 0), (0, file + 2)))
+        self._buffers.append(buffer)
+        self._address_bits |= (address := buffer.address - _BASE + start)
+        self._table[:, file] = address, max(0, min(size, buffer.size - start))
+
+    def has(self, files: _Ints) -> _Array:
+        return np.greater(self._table[1].take(files, mode="clip"), 0)
+
+    def ranges(self, files: _Ints, starts: _Ints, ends: _Ints, form: Form = BYTES) -> "Ranges":
+        """These bytes of these files, to be copied later."""
+        bases, sizes = self._table.take(files, 1, mode="clip")
+        _check(starts, ends, sizes, form)
+        starts, ends = bases + starts, bases + ends
+        _read_ahead(starts, ends)
+        self._announce(starts, ends)
+        return Ranges(starts, ends, form, self)
+
+    def numbers(self, files: _Ints, indexes: _Ints, dtype: np.dtype[Any]) -> _Array:
+        """The item at each index, with each file seen as an array of `dtype`."""
+        bases, sizes = self._table.take(files, 1, mode="clip")
+        shift = (width := dtype.itemsize).bit_length() - 1
+        # Seen as unsigned, a negative index is too large as well.
+        if (indexes.view(np.uint64) >= (sizes >> shift).view(np.uint64)).any():
+            raise OutOfBoundsError
+        starts = bases + (indexes << shift)
+        if self._guard:
+            self._announce(starts, starts + width)
+        if self._address_bits % width:
+            return np.reshape(_fixed_copier(dtype, ())(starts.ravel(), starts), starts.shape)
+        return _items(dtype)(starts >> shift)
+
+    def _announce(self, starts: _Ints, ends: _Ints) -> None:
+        if self._guard:
+            origin = self._guard.content.address - _BASE
+            self._guard.check(starts.ravel() - origin, ends.ravel() - origin)
+
+
+class Ranges:
+    """Checked runs of bytes: a column whose values are found, and not yet copied."""
+
+    __slots__ = ("_copy", "_ends", "_owner", "_starts", "form")
+
+    def __init__(self, starts: _Ints, ends: _Ints, form: Form, owner: object) -> None:
+        """For this module alone. `owner` keeps the maps alive."""
+        self._starts, self._ends, self._owner = starts, ends, owner
+        self.form, self._copy = form, _copier(form)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @property
+    def lengths(self) -> _Ints:
+        return self._ends - self._starts
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.lengths.sum())
+
+    def copy(self, rows: slice = slice(None)) -> _Array | list[Any]:
+        """The values: one array if they are arrays of one shape, else a list."""
+        return self._copy(self._starts[rows], self._ends[rows])
+
+    def views(self) -> list[memoryview]:
+        """Each range where it lies."""
+        spans = zip((self._starts + _BASE).tolist(), self.lengths.tolist(), strict=True)
+        return [memoryview(pa.foreign_buffer(*span, self._owner)).cast("B") for span in spans]
+
+    def within(self, starts: _Ints, ends: _Ints, form: Form = BYTES) -> "Ranges":
+        """A part of each range, counted from that range's start."""
+        _check(starts, ends, self.lengths, form)
+        return Ranges(self._starts + starts, self._starts + ends, form, self._owner)
+
+    @staticmethod
+    def joined(parts: Sequence["Ranges"], order: _Ints) -> "Ranges":
+        """Ranges of one form end to end, and then taken in this order."""
+        (form,) = {part.form for part in parts}
+        starts = np.concatenate([part._starts for part in parts])
+        ends = np.concatenate([part._ends for part in parts])
+        return Ranges(starts[order], ends[order], form, parts)
+
+
+def _check(starts: _Ints, ends: _Ints, sizes: _Ints, form: Form) -> None:
+    lengths = ends - starts
+    if np.bitwise_or.reduce(starts | ends | lengths | (sizes - ends), None) < 0:
+        raise OutOfBoundsError
+    if form.shape is not None and (lengths != _bytes_in(form.dtype, form.shape)).any():
+        raise OutOfBoundsError
+
+
+def _bytes_in(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
+    return dtype.itemsize * math.prod(shape)
 
 
 class _ReadAhead:
@@ -44,7 +194,7 @@ class _ReadAhead:
         self._advise = ctypes.CDLL(None).madvise
         self._advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-    def __call__(self, starts: Ints, ends: Ints) -> None:
+    def __call__(self, starts: _Ints, ends: _Ints) -> None:
         if (now := time.monotonic()) > self._next_look:
             usage = resource.getrusage(resource.RUSAGE_SELF)
             waits = usage.ru_majflt + usage.ru_inblock // 128  # Faults, and 64 KiB reads.
@@ -57,74 +207,65 @@ class _ReadAhead:
                 self._advise(start, length, mmap.MADV_WILLNEED)
 
 
-read_ahead = _ReadAhead()
-
-
-def reused_bytes(shape: tuple[int, ...]) -> Array:
-    """Room for a batch, from Arrow's pool. malloc would give new pages, to be faulted in again."""
-    return np.ndarray(shape, np.uint8, pa.allocate_buffer(math.prod(shape)))
-
-
-def address_of(buffer: pa.Buffer | None) -> int:
-    """Where a buffer starts, as the functions here count."""
-    return max(buffer.address - _BASE, 0) if buffer is not None else 0
+_read_ahead = _ReadAhead()
 
 
 @lru_cache
-def items(dtype: np.dtype[Any]) -> Array:
-    """All memory as aligned items. `take` on it is the fastest way to fetch scattered numbers."""
-    return np.frombuffer(_MEMORY, dtype, _SIZE // dtype.itemsize)
+def _items(dtype: np.dtype[Any]) -> Callable[[_Ints], _Array]:
+    """Takes from all memory as aligned items: the fastest way to fetch scattered numbers."""
+    return np.frombuffer(_MEMORY, dtype, _SIZE // dtype.itemsize).take
 
 
 @lru_cache(maxsize=4096)
-def copier(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[Ints, Ints], Array]:
-    """A function that copies ranges into one array, if each holds `shape` values."""
-    size = dtype.itemsize * math.prod(shape)
+def _copier(form: Form) -> Callable[[_Ints, _Ints], _Array | list[Any]]:
+    if form.kind != "array":
+        return partial(_strings, pa.large_string() if form.kind == "text" else pa.large_binary())
+    if form.shape is None:
+        return partial(_vectors, form.dtype)
+    return _fixed_copier(form.dtype, form.shape)
 
-    def one_by_one(starts: Ints, ends: Ints) -> Array:
+
+@lru_cache(maxsize=4096)
+def _fixed_copier(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[_Ints, _Ints], _Array]:
+    """A function that copies ranges into one array, if each holds `shape` values."""
+    size = _bytes_in(dtype, shape)
+
+    def one_by_one(starts: _Ints, ends: _Ints) -> _Array:
         rows = np.empty((len(starts), size), np.uint8)
         for row, start in zip(rows, starts.tolist(), strict=True):
-            row[:] = _BYTES[start : start + size]
+            row[:] = _slice(slice(start, start + size))
         return rows.view(dtype).reshape(len(starts), *shape)
 
     # numpy bounds an array's nominal size, which for wider rows would not span all addresses.
     if not 0 < size < 1 << 14:
         return one_by_one
     count, row_type = min(_SIZE - size, (1 << 62) // size), np.dtype((dtype, shape))
-    at_every_byte = np.ndarray((count,), f"V{size}", _MEMORY, strides=(1,))
+    rows_at = np.ndarray((count,), f"V{size}", _MEMORY, strides=(1,)).__getitem__
 
-    def at_once(starts: Ints, ends: Ints) -> Array:
+    def at_once(starts: _Ints, ends: _Ints) -> _Array:
         _touch(starts)
-        return at_every_byte[starts].view(row_type)
+        return rows_at(starts).view(row_type)
 
     return at_once
 
 
-def arrays_between(starts: Ints, ends: Ints, dtype: np.dtype[Any]) -> Array | list[Array]:
-    """A copy of the ranges: one array if they are equally long, else an array for each."""
+def _vectors(dtype: np.dtype[Any], starts: _Ints, ends: _Ints) -> _Array | list[_Array]:
     sizes = ends - starts
     if len(sizes) and (sizes == sizes[0]).all():
-        return copier(dtype, (int(sizes[0]) // dtype.itemsize,))(starts, ends)
-    spans = zip(starts.tolist(), ends.tolist(), strict=True)
-    return [_BYTES[start:end].copy().view(dtype) for start, end in spans]
+        return _fixed_copier(dtype, (int(sizes[0]) // dtype.itemsize,))(starts, ends)
+    return [_slice(span).copy().view(dtype) for span in map(slice, starts.tolist(), ends.tolist())]
 
 
-def views_between(starts: Ints, ends: Ints) -> list[memoryview]:
-    """Each range where it lies. The views must be dropped before the maps are."""
-    return [_VIEW[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-
-
-def strings_between(starts: Ints, ends: Ints, text: bool) -> list[Any]:
+def _strings(kind: pa.DataType, starts: _Ints, ends: _Ints) -> list[Any]:
     """Each range as `str` or `bytes`, copied once, straight from the map.
 
     The ranges are the even slots of an Arrow array. The odd slots are the gaps between them, and
-    are null so that they are never read. The array serves `to_pylist` and nothing else.
+    are null so that they are never read.
     """
     count = len(starts)
     _touch(starts[ends > starts])
     offsets = np.empty(2 * count + 1, np.int64)
     offsets[0:-1:2], offsets[1::2], offsets[-1] = starts, ends, _SIZE
     buffers = [pa.py_buffer(b"\x55" * (count // 4 + 1)), pa.py_buffer(offsets), _MEMORY]
-    kind = pa.large_string() if text else pa.large_binary()
     values: list[Any] = pa.Array.from_buffers(kind, 2 * count, buffers, count).to_pylist()
     return values[::2]

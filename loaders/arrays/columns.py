@@ -1,12 +1,14 @@
 """A column of a batch: one numpy array where the values are alike, else a list."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from loaders.arrays.address import Ranges
 
 Array: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[np.int64]
@@ -19,29 +21,19 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _DTYPE_KEY = b"shardcat.dtype"
 
 
-@dataclass(frozen=True, slots=True)
-class Pending:
-    """A column whose values are found in their maps, and not yet copied. Slicing copies them."""
-
-    copy: Callable[[Ints, Ints], Column]
-    starts: Ints
-    ends: Ints
-    owner: object
-    """Keeps the maps alive."""
-
-    def __getitem__(self, rows: slice) -> Column:
-        return self.copy(self.starts[rows], self.ends[rows])
-
-    @property
-    def nbytes(self) -> int:
-        return int((self.ends - self.starts).sum())
+Found: TypeAlias = Column | Ranges
+"""A column that may not be copied yet."""
+Allocate: TypeAlias = Callable[[tuple[int, ...]], Array]
+"""Gives bytes in this shape, to be filled."""
 
 
-Found: TypeAlias = Column | Pending
+def reused_bytes(shape: tuple[int, ...]) -> Array:
+    """Room for a batch, from Arrow's pool. malloc would give new pages, to be faulted in again."""
+    return np.ndarray(shape, np.uint8, pa.allocate_buffer(math.prod(shape)))
 
 
 def copied(column: Found) -> Column:
-    return column[:] if isinstance(column, Pending) else column
+    return column.copy() if isinstance(column, Ranges) else column
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -127,16 +119,26 @@ def groups(codes: Array) -> list[tuple[int, Places]]:
     return [(code, np.flatnonzero(codes == code)) for code in np.unique(codes).tolist()]
 
 
+def merge_columns(
+    count: int, parts: Sequence[tuple[Places, Mapping[str, Found]]]
+) -> dict[str, Found]:
+    """`merge` for every column that some part has."""
+    found: dict[str, list[tuple[Places, Found]]] = {}
+    for places, columns in parts:
+        for name, column in columns.items():
+            found.setdefault(name, []).append((places, column))
+    return {name: merge(count, pieces) for name, pieces in found.items()}
+
+
 def merge(count: int, parts: Sequence[tuple[Places, Found]]) -> Found:
     """One column from parts that each fill some places. Places left over hold None."""
     if len(parts) == 1 and isinstance(parts[0][0], slice):
         return parts[0][1]
-    pending = [(places, column) for places, column in parts if isinstance(column, Pending)]
-    if len({c.copy for _, c in pending}) == 1 and sum(len(c.starts) for _, c in pending) == count:
-        spans = np.empty((2, count), np.int64)
-        for places, part in pending:
-            spans[:, places] = part.starts, part.ends
-        return Pending(part.copy, spans[0], spans[1], pending)
+    ranges = [column for _, column in parts if isinstance(column, Ranges)]
+    if len({column.form for column in ranges}) == 1 and sum(map(len, ranges)) == count:
+        order = np.empty(count, np.int64)
+        order[np.concatenate([places for places, _ in parts])] = np.arange(count)
+        return Ranges.joined(ranges, order)
     return _merge_copies(count, [(places, copied(column)) for places, column in parts])
 
 

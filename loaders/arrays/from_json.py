@@ -9,6 +9,9 @@ import pyarrow as pa
 from loaders.arrays.columns import Column, is_list, is_number, numpy_dtype
 from loaders.arrays.widen import from_python
 
+UNSEEN = "unseen"
+"""The kind of a column whose shards the build did not open. Only its values tell what it holds."""
+
 _GAPS = frozenset({type(None), dict})  # A scan takes `{}` for a null.
 
 
@@ -23,6 +26,8 @@ def numeric_kind(kind: pa.DataType) -> tuple[Literal["plain", "number", "numbers
 
 def typed(values: list[Any], kind: str, dtype: str) -> Column:
     """`values` as arrays where `kind` says that they are numbers and they hold no null."""
+    if kind == UNSEEN:
+        return _typed_by_content(values)
     if kind == "number":
         return _as_array(values, dtype)
     if kind == "numbers":
@@ -34,8 +39,7 @@ def _as_array(values: list[Any], dtype: str) -> Column:
     return np.array(values, dtype) if _GAPS.isdisjoint(map(type, values)) else values
 
 
-def typed_by_content(values: list[Any]) -> Column:
-    """`typed` for a column that no scan has seen."""
+def _typed_by_content(values: list[Any]) -> Column:
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {list}:
         kinds = set(map(type, chain.from_iterable(filter(None, values)))) - {type(None)}

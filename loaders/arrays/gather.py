@@ -4,62 +4,55 @@ Null-free numbers, tensors, strings and lists of numbers are fetched by address,
 a few calls. Everything else takes the plain path, a value at a time.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from loaders.arrays import address
+from loaders.arrays.address import BYTES, Form, Guard, Maps, OutOfBoundsError, offset_in
 from loaders.arrays.columns import (
-    Array,
-    Column,
     Found,
     Ints,
-    Pending,
-    copied,
     groups,
     is_number,
     merge,
     numpy_dtype,
     stored_dtype,
 )
+from loaders.arrays.offsets import are_sound
 from loaders.arrays.to_python import plain_value
-from loaders.errors import RowError
 
-_BYTE = np.dtype(np.uint8)
-_OFFSETS = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
-_LISTS = {pa.list_(pa.null()).id: 4, pa.large_list(pa.null()).id: 8}
-_STRINGS = {pa.string(): 4, pa.large_string(): 8}
-_BINARIES = {pa.binary(): 4, pa.large_binary(): 8}
+_NARROW, _WIDE = np.dtype(np.int32), np.dtype(np.int64)
+_LISTS: dict[int, np.dtype[Any]] = {
+    pa.list_(pa.null()).id: _NARROW,
+    pa.large_list(pa.null()).id: _WIDE,
+}
+_STRINGS: dict[pa.DataType, tuple[Form, np.dtype[Any]]] = {
+    pa.string(): (Form("text"), _NARROW),
+    pa.large_string(): (Form("text"), _WIDE),
+    pa.binary(): (BYTES, _NARROW),
+    pa.large_binary(): (BYTES, _WIDE),
+}
+_THIS_AND_NEXT = np.array([[0], [1]])
 
 
 @dataclass(frozen=True)
 class _Shape:
     """How a column lies in memory. Record batches of one shape are read together."""
 
-    how: Literal["absent", "plain", "scalar", "number", "fixed", "text", "bytes", "list"]
-    dtype: np.dtype[Any] = _BYTE
-    dims: tuple[int, ...] = ()
-    offset_width: int = 0
-
-
-@lru_cache(maxsize=4096)
-def _copier(shape: _Shape) -> Callable[[Ints, Ints], Column]:
-    """The same function for equal shapes, so that their pending columns can be merged."""
-    if shape.how == "fixed":
-        return address.copier(shape.dtype, shape.dims)
-    if shape.how == "list":
-        return partial(address.arrays_between, dtype=shape.dtype)
-    return partial(address.strings_between, text=shape.how == "text")
+    how: Literal["absent", "plain", "scalar", "number", "fixed", "offsets"]
+    form: Form = BYTES
+    offset_type: np.dtype[Any] = _NARROW
 
 
 class Gather:
     """Record batches laid end to end. It keeps them, and so their maps, alive."""
 
-    def __init__(self, batches: Iterable[pa.RecordBatch] = ()) -> None:
+    def __init__(self, batches: Iterable[pa.RecordBatch] = (), guard: Guard | None = None) -> None:
+        self._guard = guard
         self.rows = 0
         self._count = 0
         self._starts = np.zeros(16, np.int64)
@@ -67,10 +60,6 @@ class Gather:
         """The size of every batch but the last, if they agree. Division then finds a row."""
         self._columns: dict[str, _Chunks] = {}
         self.extend(batches)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._columns)
 
     def extend(self, batches: Iterable[pa.RecordBatch]) -> None:
         for batch in batches:
@@ -84,17 +73,15 @@ class Gather:
                 self._step = 0
             for field, array in zip(batch.schema, batch.columns, strict=True):
                 if field.name not in self._columns:
-                    self._columns[field.name] = _Chunks()
+                    self._columns[field.name] = _Chunks(self._guard)
                 self._columns[field.name].add(self._count, field, array)
             self._count += 1
             self.rows += batch.num_rows
 
-    def take(self, rows: Ints, names: Iterable[str]) -> dict[str, Column]:
-        """Copies of these rows, which must exist. A batch that lacks a column gives None."""
-        return {name: copied(column) for name, column in self.find(rows, names).items()}
-
-    def find(self, rows: Ints, names: Iterable[str]) -> dict[str, Found]:
-        """`take`, with the copying of strings, lists and tensors left for later."""
+    def take(self, rows: Ints, names: Iterable[str] | None) -> dict[str, Found]:
+        """These columns, or all. A batch that lacks one gives None."""
+        if rows.view(np.uint64).max(initial=0) >= max(self.rows, 1):
+            raise OutOfBoundsError
         if self._step:
             chunks = rows // self._step
         else:
@@ -104,119 +91,123 @@ class Gather:
             name: self._columns[name].take(chunks, within, self._count)
             if name in self._columns
             else [None] * len(rows)
-            for name in names
+            for name in (self._columns if names is None else names)
         }
 
 
 class _Chunks:
-    """One column's arrays, with the shape and the three numbers of `_describe` for each."""
+    """One column's arrays. A chunk's number is also that of its buffers in the maps."""
 
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard | None) -> None:
+        self._guard, self._values, self._offsets = guard, Maps(guard), Maps(guard)
         self._arrays: dict[int, pa.Array] = {}
+        self._checked: set[int] = set()
         self._shapes = [_Shape("absent")]
         self._codes: dict[_Shape, int] = {}
-        self._table = np.zeros((4, 16), np.int64)
+        self._shape_of = np.zeros(16, np.int64)
 
     def add(self, chunk: int, field: pa.Field, array: pa.Array) -> None:
-        shape, *addresses = _describe(field, array)
+        shape = self._put(chunk, field, array)
         if shape not in self._codes:
             self._codes[shape] = len(self._shapes)
             self._shapes.append(shape)
-        self._table = _with_room(self._table, chunk)
-        self._table[:, chunk] = self._codes[shape], *addresses
+        self._shape_of = _with_room(self._shape_of, chunk)
+        self._shape_of[chunk] = self._codes[shape]
         self._arrays[chunk] = array
+
+    def _put(self, chunk: int, field: pa.Field, array: pa.Array) -> _Shape:
+        """Put the array's buffers in the maps, if it can be read from there."""
+        kind = array.type
+        if fixed := _fixed_values(field, array):
+            form, values = fixed
+            _put_items(self._values, chunk, values, len(values), form.dtype)
+            return _Shape("fixed" if form.shape else "number", form)
+        if kind in _STRINGS and not array.null_count:
+            form, offset_type = _STRINGS[kind]
+            self._values.put(chunk, array.buffers()[2])
+        elif (
+            kind.id in _LISTS
+            and is_number(kind.value_type)
+            and not (array.null_count or array.values.null_count)
+        ):
+            form, offset_type = Form("array", numpy_dtype(kind.value_type)), _LISTS[kind.id]
+            _put_items(self._values, chunk, array.values, len(array.values), form.dtype)
+        else:
+            scalar = kind.value_type if pa.types.is_dictionary(kind) else kind
+            if is_number(scalar) or pa.types.is_boolean(scalar):
+                return _Shape("scalar", Form("array", numpy_dtype(scalar)))
+            return _Shape("plain")
+        _put_items(self._offsets, chunk, array, len(array) + 1, offset_type)
+        return _Shape("offsets", form, offset_type)
 
     def take(self, chunks: Ints, rows: Ints, count: int) -> Found:
         if len(self._shapes) == 2 and len(self._arrays) == count:
             return self._take_alike(self._shapes[1], chunks, rows)
-        self._table = _with_room(self._table, count)
+        self._shape_of = _with_room(self._shape_of, count)
         parts = [
             (places, self._take_alike(self._shapes[code], chunks[places], rows[places]))
-            for code, places in groups(self._table[0].take(chunks))
+            for code, places in groups(self._shape_of.take(chunks))
         ]
         return merge(len(rows), parts)
 
     def _take_alike(self, shape: _Shape, chunks: Ints, rows: Ints) -> Found:
+        form = shape.form
+        if shape.how == "number":
+            return self._values.numbers(chunks, rows, form.dtype)
+        if shape.how == "fixed":
+            size = form.dtype.itemsize * math.prod(form.shape or ())
+            return self._values.ranges(chunks, starts := rows * size, starts + size, form)
+        if shape.how == "offsets":
+            offsets = self._offsets.numbers(chunks, rows + _THIS_AND_NEXT, shape.offset_type)
+            starts, ends = offsets * np.int64(form.dtype.itemsize)
+            return self._values.ranges(chunks, starts, ends, form)
         if shape.how == "absent":
             return [None] * len(rows)
-        if shape.how in ("plain", "scalar"):
-            pairs = zip(chunks.tolist(), rows.tolist(), strict=True)
-            values = [plain_value(self._arrays[chunk][row]) for chunk, row in pairs]
-            if shape.how == "scalar" and None not in values:
-                return np.array(values, shape.dtype)
-            return values
-        data = self._table[1].take(chunks)
-        if shape.how == "number":
-            numbers: Array = address.items(shape.dtype).take(data + rows)
-            return numbers
-        extent = self._table[3].take(chunks)
-        if shape.how == "fixed":
-            starts = data + rows * extent
-            return self._pending(shape, starts, starts + extent)
-        offsets, at = (
-            address.items(_OFFSETS[shape.offset_width]),
-            self._table[2].take(chunks) + rows,
-        )
-        first, last = offsets.take(at), offsets.take(at + 1)
-        if np.bitwise_or.reduce(first | last | (last - first) | (extent - last)) < 0:
-            raise RowError("its Arrow offsets point outside the file")
-        size = np.int64(shape.dtype.itemsize)
-        return self._pending(shape, data + first * size, data + last * size)
+        numbers = chunks.tolist()
+        for chunk in set(numbers) - self._checked:
+            self._check(chunk)
+        pairs = zip(numbers, rows.tolist(), strict=True)
+        values = [plain_value(self._arrays[chunk][row]) for chunk, row in pairs]
+        if shape.how == "scalar" and None not in values:
+            return np.array(values, form.dtype)
+        return values
 
-    def _pending(self, shape: _Shape, starts: Ints, ends: Ints) -> Pending:
-        address.read_ahead(starts, ends)
-        return Pending(_copier(shape), starts, ends, self)
+    def _check(self, chunk: int) -> None:
+        """pyarrow may read any part of an array. A damaged one is never a local, to be printed."""
+        if self._guard:
+            buffers = filter(None, self._arrays[chunk].buffers())
+            spans = [(offset_in(self._guard.content, b), b.size) for b in buffers]
+            starts, sizes = np.array(spans, np.int64).reshape(-1, 2).T
+            self._guard.check(starts, starts + sizes)
+        if not are_sound(self._arrays[chunk]):
+            raise OutOfBoundsError("the Arrow offsets of its record batch are damaged")
+        self._checked.add(chunk)
 
 
-def _with_room(array: Array, index: int) -> Array:
-    if index < array.shape[-1]:
-        return array
-    grown = np.zeros((*array.shape[:-1], 2 * index), array.dtype)
-    grown[..., : array.shape[-1]] = array
-    return grown
+def _with_room(array: Ints, index: int) -> Ints:
+    return array if index < len(array) else np.pad(array, (0, index + 1))
 
 
-def _describe(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int]:
-    """The shape; where values and offsets start; and the bytes per row, or the count of values.
-
-    Numbers and offsets are counted in items of their own width, and the rest in bytes.
-    """
-    kind = array.type
-    if not array.null_count and (fixed := _describe_fixed(field, array)):
-        return fixed
-    width = _STRINGS.get(kind) or _BINARIES.get(kind) or _LISTS.get(kind.id)
-    if width and not array.null_count and not address.address_of(array.buffers()[1]) % width:
-        offsets = address.address_of(array.buffers()[1]) // width + array.offset
-        if kind.id not in _LISTS:
-            data = array.buffers()[2]
-            shape = _Shape("text" if kind in _STRINGS else "bytes", offset_width=width)
-            return shape, address.address_of(data), offsets, data.size if data else 0
-        if is_number(kind.value_type) and not (items := array.values).null_count:
-            shape = _Shape("list", numpy_dtype(items.type), offset_width=width)
-            start = address.address_of(items.buffers()[1]) + items.offset * shape.dtype.itemsize
-            return shape, start, offsets, len(items)
-    scalar = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if is_number(scalar) or pa.types.is_boolean(scalar):
-        return _Shape("scalar", numpy_dtype(scalar)), 0, 0, 0
-    return _Shape("plain"), 0, 0, 0
+def _put_items(maps: Maps, chunk: int, array: pa.Array, count: int, dtype: np.dtype[Any]) -> None:
+    """An array's second buffer, which holds its values or its offsets."""
+    maps.put(chunk, array.buffers()[1], array.offset * dtype.itemsize, count * dtype.itemsize)
 
 
-def _describe_fixed(field: pa.Field, array: pa.Array) -> tuple[_Shape, int, int, int] | None:
+def _fixed_values(field: pa.Field, array: pa.Array) -> tuple[Form, pa.Array] | None:
+    """If all rows are null-free numbers of one shape: that shape, and the numbers end to end."""
     dims: list[int] = []
     declared = None
     if isinstance(array.type, pa.FixedShapeTensorType):
         if (order := array.type.permutation) and order != sorted(order):
             return None
         declared, array = array.type.shape, array.storage
-    while pa.types.is_fixed_size_list(array.type) and not array.null_count:
+    while pa.types.is_fixed_size_list(array.type):
+        if array.null_count or array.values.null_count:
+            return None
         dims.append(array.type.list_size)
         array = array.values.slice(array.offset * dims[-1], len(array) * dims[-1])
     dtype = stored_dtype(field)
     if array.null_count or (dtype is None and not is_number(array.type)):
         return None
     dtype = numpy_dtype(array.type) if dtype is None else dtype
-    start = address.address_of(array.buffers()[1]) + array.offset * dtype.itemsize
-    if not dims and not start % dtype.itemsize:
-        return _Shape("number", dtype), start // dtype.itemsize, 0, 0
-    stride = int(np.prod(dims)) * dtype.itemsize
-    return _Shape("fixed", dtype, tuple(declared or dims)), start, 0, stride
+    return Form("array", dtype, tuple(declared or dims)), array

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any
@@ -15,14 +15,14 @@ import torch
 from loaders import collate
 from loaders.arrays.columns import Columns, as_list
 from loaders.collate import TrimPadding
-from loaders.dataset import ManifestDataset
 from loaders.errors import UsageError
 from loaders.feed.bad_rows import StepReader
 from loaders.feed.lookahead import UNREADABLE, SharedRead
 from loaders.feed.pack import as_sequences, pack
 from loaders.order.permutation import key_from
 from loaders.order.plan import Plan, Step
-from loaders.order.rules import Blocks, Options, Pack
+from loaders.order.rules import Options, Pack
+from loaders.read.handle import Handle
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.references import picks_key
 
@@ -49,33 +49,33 @@ class Results:
 class BatchMaker:
     def __init__(
         self,
-        dataset: ManifestDataset,
+        handle: Handle,
+        transform: Callable[[Any], Any] | None,
         plan: Plan,
         rank: int,
         may_pad: bool,
         collate_fn: Callable[[list[Any]], Any] | None,
-        replace: bool,
+        replaces_rows: bool,
     ) -> None:
-        self._dataset, self._rank, self._may_pad = dataset, rank, may_pad
-        self._collate_fn, self._replace = collate_fn, replace
+        self._transform, self._rank, self._may_pad = transform, rank, may_pad
+        self._collate_fn, self._replace = collate_fn, replaces_rows
         self._options: Options = plan.options
         self._plan: Plan | None = plan
-        self._transform = dataset.transform
         rule = plan.options.batching
         self._pack = rule if isinstance(rule, Pack) else None
-        if self._pack and self._transform is None:
-            self._dataset = dataset._varied(_columns=[self._pack.column], _picks={})
+        self.is_remote = bool(handle.reader.context.files.remote.any())
+        options = handle.options
+        if self._pack and transform is None:
+            options = replace(options, columns=(self._pack.column,), picks={})
+        if self.is_remote:  # Elsewhere it changes nothing, and the dataset's maps are shared.
+            options = replace(options, locality=plan.locality)
+        self._handle = handle.with_options(options)
         is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
-        self.runs_python = self._transform is not None or not is_columnar
+        self.runs_python = transform is not None or not is_columnar
         """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
-        rows = self._dataset._rows
-        self.decodes_images = rows.decodes_images
-        self.is_remote = bool(rows.context.files.remote.any())
-        shuffle = plan.options.shuffle
-        self._locality = (1, 1) if shuffle is True else (len(dataset), 1)
-        if isinstance(shuffle, Blocks):
-            self._locality = shuffle.rows, shuffle.rows * shuffle.window
-        self._together = rows.has_one_form and not (self.decodes_images or self._pack)
+        rows = self._handle.reader
+        self.is_costly = rows.is_costly
+        self._together = rows.has_one_form and not (self.is_costly or self._pack)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plan": None}
@@ -86,8 +86,7 @@ class BatchMaker:
         `lazily` leaves the copying of each batch until it is asked for. It then takes the memory
         that the last one freed, which is still in the processor's cache.
         """
-        started, rows = time.perf_counter(), self._dataset._rows
-        rows.context.locality = self._locality
+        started, rows = time.perf_counter(), self._handle.reader
         runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
         shared = [self._share(rows, run) for run in runs]
         made: Iterable[StepResult] = self._finished(rows, runs, shared)
@@ -178,7 +177,7 @@ class BatchMaker:
 
     def _own_plan(self) -> Plan:
         """A worker makes its own when it first needs a substitute."""
-        self._plan = self._plan or Plan(self._dataset._rows.manifest, self._options)
+        self._plan = self._plan or Plan(self._handle.reader.manifest, self._options)
         return self._plan
 
     def _seeded(self, step: Step) -> AbstractContextManager[None]:

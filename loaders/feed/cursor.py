@@ -9,11 +9,12 @@ from typing import Any
 
 import torch.distributed
 
-from loaders.dataset import ManifestDataset
 from loaders.errors import ShardcatError, UsageError
 from loaders.order import state as states
 from loaders.order.plan import Plan, Step
 from loaders.order.rules import Batching, Options, Shuffle
+from loaders.read.handle import Handle
+from loaders.read.manifest_reader import ManifestReader
 from loaders.units import show_size, whole_number
 
 _ACCELERATE_SHARDERS = ("BatchSamplerShard.", "IterableDatasetShard.", "DataLoaderDispatcher.")
@@ -22,7 +23,7 @@ _ACCELERATE_SHARDERS = ("BatchSamplerShard.", "IterableDatasetShard.", "DataLoad
 class Cursor:
     def __init__(
         self,
-        dataset: ManifestDataset,
+        handle: Handle,
         batch_size: int,
         shuffle: Shuffle,
         seed: int,
@@ -31,9 +32,7 @@ class Cursor:
         rank: int | None,
         world_size: int | None,
     ) -> None:
-        if not isinstance(dataset, ManifestDataset):
-            raise UsageError(f"dataset is a {type(dataset).__name__}. Give a ManifestDataset.")
-        self._dataset, self._batch_size = dataset, whole_number("batch_size", batch_size)
+        self._handle, self._batch_size = handle, whole_number("batch_size", batch_size)
         self._rules = shuffle, whole_number("seed", seed, -(2**63)), batching, bool(drop_last)
         self._given = rank, world_size
         self._plan: Plan | None = None
@@ -41,7 +40,7 @@ class Cursor:
         self._restored = self._pinned = False
         self.refresh()
         if shuffle is True:
-            _refuse_thrashing(dataset)
+            _refuse_thrashing(handle.reader)
 
     def refresh(self) -> Plan:
         """The plan. Ranks are looked up anew, since frameworks often start them late."""
@@ -50,7 +49,7 @@ class Cursor:
         if self._plan is None or self._plan.options != options:
             if self._plan is not None and self.step:
                 states.check_same(self._plan.options, options)
-            self._plan = Plan(self._dataset._rows.manifest, options)
+            self._plan = Plan(self._handle.reader.manifest, options)
         return self._plan
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,8 +135,7 @@ def _refuse_second_sharding() -> None:
         )
 
 
-def _refuse_thrashing(dataset: ManifestDataset) -> None:
-    rows = dataset._rows
+def _refuse_thrashing(rows: ManifestReader) -> None:
     needed = rows.cache_bytes()
     if needed and needed > (limit := rows.context.cache.limit):
         raise ShardcatError(

@@ -8,15 +8,15 @@ import torch
 from loaders import collate, settings
 from loaders.arrays.columns import Column
 from loaders.errors import RowError, UsageError, reason
-from loaders.media.images import Decoder, plain_jpeg_shape
+from loaders.media.images import Images, content_of, plain_jpeg_shape
 
 
 class Encoded(bytes):
     """A JPEG on its way to the device."""
 
 
-class LeaveJpegs(Decoder):
-    """Decodes only what nvJPEG would refuse, or get wrong: turned, CMYK or unfinished images."""
+class LeaveJpegs(Images):
+    """Decodes only what nvJPEG would refuse, or get wrong: EXIF-rotated, CMYK or truncated."""
 
     takes_views = False
 
@@ -28,7 +28,7 @@ class LeaveJpegs(Decoder):
             and value.endswith(b"\xff\xd9")
             and plain_jpeg_shape(value, most)
             else self._decode_one(value)
-            for value in Decoder("bytes").decode(values, folder_of)
+            for value in (content_of(v, folder_of, at) for at, v in enumerate(values))
         ]
 
 
@@ -69,7 +69,7 @@ class JpegStage:
 
     def _on_cpu(self, jpeg: bytes) -> torch.Tensor:
         try:
-            return collate.to_tensor(Decoder("tensor", self._size).decode([bytes(jpeg)], str)[0])
+            return collate.to_tensor(Images("tensor", self._size).decode([bytes(jpeg)], str)[0])
         except RowError as error:
             raise RowError(
                 f"A row cannot be read: {reason(error)}. `catalog verify --deep` names it."

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from loaders import collate
-from loaders.arrays.columns import Column, Pending
+from loaders.arrays.address import Ranges
+from loaders.arrays.columns import Column
 from loaders.errors import ShardcatError
 from loaders.order.plan import Step
 from loaders.read.local import RECHECK_SECONDS
@@ -28,7 +29,9 @@ class SharedRead:
         self._expires = time.monotonic() + RECHECK_SECONDS
         self._tensor_names = rows.tensor_names
         self._sizes = [len(step.positions) for step in steps]
-        self._columns = rows.find(np.concatenate([step.positions for step in steps]), key)
+        self._columns = rows.read(
+            np.concatenate([step.positions for step in steps]), key, lazily=True
+        )
 
     @property
     def nbytes(self) -> int:
@@ -49,10 +52,9 @@ class SharedRead:
         pending = []
         for name, column in self._columns.items():
             is_tensor = name in self._tensor_names
-            if isinstance(column, Pending):
+            if isinstance(column, Ranges):
                 pending.append((name, column.copy, is_tensor))
-                starts, ends = (map(a.__getitem__, spans) for a in (column.starts, column.ends))
-                pieces.append(zip(starts, ends, strict=True))
+                pieces.append(spans)
             elif as_batches and isinstance(column, np.ndarray):
                 # Copies, so that a batch that is kept does not hold its neighbours.
                 pieces.append(_split(collate.to_tensor(column), self._sizes))
@@ -67,7 +69,7 @@ class SharedRead:
             part = parts.popleft()
             try:
                 for name, copy, is_tensor in pending:
-                    part[name] = finish(copy(*part[name]), is_tensor)
+                    part[name] = finish(copy(part[name]), is_tensor)
             except UNREADABLE:
                 return
             yield part

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from loaders.arrays.address import Allocate
-from loaders.arrays.columns import Array
+from loaders.arrays.columns import Allocate, Array
 from loaders.errors import ShardcatError
 from loaders.feed.batches import BatchMaker, Results
 from loaders.feed.threads import Workers

@@ -1,21 +1,31 @@
 """Arrow IPC, as a file or a stream. It is read in place unless it needs decoding."""
 
-import struct
+import json
+import os
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
-from loaders import settings
+from loaders import settings, storage
+from loaders.arrays.address import offset_in
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
-
-SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
+from loaders.formats.arrow_size import declared_size
+from loaders.formats.base import (
+    Chunk,
+    Fields,
+    File,
+    Format,
+    Outputs,
+    Subset,
+    chunk_of,
+    empty_chunk,
+    narrowed,
+)
 
 _CHUNK_ROWS = 1 << 16
-
-# Places of fields in the flatbuffer tables of Arrow's Message.fbs.
-_MESSAGE_HEADER, _DICTIONARY_DATA, _BATCH_BUFFERS, _BATCH_COMPRESSION = 2, 1, 2, 3
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -72,7 +82,7 @@ def _validate(batch: pa.RecordBatch) -> None:
 def _lies_in(batch: pa.RecordBatch, content: pa.Buffer) -> bool:
     """False for compressed and big-endian batches, which pyarrow has decoded into new memory."""
     return all(
-        0 <= buffer.address - content.address < content.size
+        0 <= offset_in(content, buffer) < content.size
         for column in batch.columns
         for buffer in column.buffers()
         if buffer is not None and buffer.size
@@ -85,45 +95,50 @@ def _has_end_mark(content: pa.Buffer) -> bool:
     return bool(content[-len(mark) :].to_pybytes() == mark)
 
 
-def declared_size(content: pa.Buffer) -> int:
-    """The memory that compressed buffers claim, which pyarrow tells only by allocating it.
-
-    Damage is left for pyarrow to report.
-    """
-    start, total = 0, 0
-    if content[:6].to_pybytes() == b"ARROW1":
-        padding = content[8:72].to_pybytes()
-        start = 8 + (len(padding) - len(padding.lstrip(b"\0"))) // 8 * 8
-    with suppress(pa.ArrowException, OSError, struct.error):
-        for message in pa.ipc.MessageReader.open_stream(content[start:]):
-            if message.type == "schema":
-                continue
-            if (size := _message_size(message)) is not None:
-                total += size
-            elif message.type == "record batch" and not total:
-                break  # A writer compresses all of its batches, or none.
-    return total
+def _is_stream(path: str, head: bytes) -> bool:
+    """Streams from before Arrow 0.15 have no marker, and start with the length of their schema."""
+    if head[3:4] != b"\0":
+        return head.startswith(b"\xff" * 4)
+    try:
+        pa.ipc.open_stream(storage.map_file(path))
+    except (pa.ArrowException, OSError):
+        return False
+    return True
 
 
-def _message_size(message: pa.Message) -> int | None:
-    data = message.metadata.to_pybytes()
-    batch = _field(data, _number("<I", data, 0), _MESSAGE_HEADER)
-    if batch and message.type == "dictionary":
-        batch = _field(data, batch, _DICTIONARY_DATA)
-    if not batch or not _field(data, batch, _BATCH_COMPRESSION):
-        return None
-    if not (vector := _field(data, batch, _BATCH_BUFFERS)) or (body := message.body) is None:
-        return 0
-    buffers = struct.iter_unpack("<qq", data[vector + 4 :][: 16 * _number("<I", data, vector)])
-    return sum(max(_number("<q", body, offset), 0) for offset, length in buffers if length >= 8)
+def _mirror(subset: Subset) -> Outputs:
+    files, folder = subset.as_file(_write), os.path.dirname(subset.file.path)
+    # `datasets` saves these beside its Arrow files, once for all of them.
+    for name in ("dataset_info.json", "state.json"):
+        if not storage.exists(f"{folder}/{name}"):
+            break
+        files[f"{os.path.dirname(subset.name)}/{name}"] = partial(_copy_note, f"{folder}/{name}")
+    return files
 
 
-def _field(data: bytes, table: int, place: int) -> int:
-    """Where the table or vector in a table's field starts, or 0 if the field is absent."""
-    slots, slot = table - _number("<i", data, table), 4 + 2 * place
-    offset = _number("<H", data, slots + slot) if slot < _number("<H", data, slots) else 0
-    return offset and table + offset + _number("<I", data, table + offset)
+def _write(subset: Subset, out: BinaryIO) -> None:
+    reader = _reader(subset.file, compression.map_content(subset.file.path))
+    new = pa.ipc.new_stream if isinstance(reader, pa.RecordBatchReader) else pa.ipc.new_file
+    with new(out, reader.schema) as writer:
+        for batch in filter(len, subset.batches()):
+            writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=reader.schema))
 
 
-def _number(code: str, data: bytes, at: int) -> int:
-    return int(struct.unpack_from(code, data, at)[0])
+def _copy_note(source: str, target: Path) -> None:
+    with storage.open_file(source) as file:
+        content = file.read()
+    if source.endswith("state.json"):
+        # `datasets` keys its caches by this, and the rows are no longer the same.
+        content = json.dumps(json.loads(content) | {"_fingerprint": os.urandom(8).hex()}).encode()
+    target.write_bytes(content)
+
+
+FORMAT = Format(
+    name="arrow",
+    suffixes=(".arrow", ".arrows", ".feather", ".ipc"),
+    magic=rb"ARROW1\0\0",
+    guess=_is_stream,
+    scan=scan,
+    batches=batches,
+    mirror=_mirror,
+)

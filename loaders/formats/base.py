@@ -1,18 +1,25 @@
-"""What a format module provides, and what it is given."""
+"""What a format declares, and what it is given."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 import pyarrow as pa
 
+from loaders.arrays.address import Ranges
+from loaders.arrays.codes import ranks_among_equals
 from loaders.arrays.columns import Columns, Ints
 from loaders.arrays.names import distinct
 from loaders.errors import ShardcatError
+from loaders.formats import compression
+from loaders.storage import Stamp
 
 Fields: TypeAlias = Collection[str] | None
 """The fields to read. None is all of them."""
+Outputs: TypeAlias = dict[str, Callable[[Path], object]]
+"""Files to export: each one's name, and the function that writes it to a path."""
 
 
 @dataclass(frozen=True)
@@ -70,40 +77,101 @@ class Chunk:
     """Offset and length of each row's record, if they can be read in place."""
 
 
-class Format(Protocol):
-    SUFFIXES: tuple[str, ...]
+@dataclass(frozen=True)
+class Subset:
+    """Some rows of a file, to be written as `name` in the file's own format."""
 
-    def scan(self, file: File) -> Iterator[Chunk]:
-        """Check the file, yield its rows in order, and fill in `file.layout`."""
+    file: File
+    name: str
+    rows: Ints
+    """Sorted. They may repeat."""
+    read_all: Callable[[], Iterator[pa.RecordBatch]]
 
-    def batches(self, file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
-        """The rows of one piece, all of one schema: over a map, unless the layout says cached."""
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in self.read_all():
+            first, end = self.rows.searchsorted([start, start + batch.num_rows])
+            yield batch.take(self.rows[first:end] - start)
+            start += batch.num_rows
+
+    def records(self) -> Iterator[bytes]:
+        for batch in filter(len, self.batches()):
+            yield from batch[0].to_pylist()
+
+    def copy_numbers(self) -> list[int]:
+        """0 for a row's first appearance, 1 for its first repeat, and so on."""
+        return list(ranks_among_equals(self.rows).tolist())
+
+    def as_file(
+        self, write: Callable[["Subset", BinaryIO], None], by_name: bool = False
+    ) -> Outputs:
+        """The file that `write` fills, compressed as this one is: by its content, or `by_name`."""
+
+        def save(target: Path) -> None:
+            path = self.file.path
+            codec = (
+                None if by_name and not compression.is_named(path) else compression.codec_of(path)
+            )
+            with target.open("wb") as file, codec.write(file) if codec else file as out:
+                write(self, out)
+
+        return {self.name: save}
 
 
-@runtime_checkable
-class RecordFormat(Format, Protocol):
-    """A format whose row is one run of bytes. Its batches have the single column `record`."""
+@dataclass(frozen=True)
+class Folder:
+    """What a format adds if its shard is a folder, with a file for each row."""
 
-    def parse(self, record: bytes, fields: Fields, file: File) -> dict[str, Any]:
-        """At least the wanted fields that this record has. Bad bytes raise ValueError."""
+    notes: tuple[str, ...]
+    """The names of files that describe the others."""
+    stat: Callable[[str, str, Sequence[str]], Stamp]
+    """`storage.stat`, given the folder, its path from the root, and its files' names."""
+    survey: Callable[[str, str, Sequence[str]], tuple[Stamp, dict[str, Any]]]
+    """The same for `storage.stamp`. It also gives the layout's `extra`."""
+    member: Callable[[File, int], str]
+    """The path of a row's file."""
 
 
-@runtime_checkable
-class MappedFormat(RecordFormat, Protocol):
-    """A record format that can often parse a whole batch where it lies in memory."""
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """All that the rest of Shardcat knows about a file format."""
 
-    def parse_mapped(
-        self,
-        starts: Ints,
-        ends: Ints,
-        fields: Collection[str],
-        file: File,
-        as_views: Collection[str],
-    ) -> Columns | None:
-        """What `parse` gives for the records at these addresses, or None to leave them to it.
+    name: str
+    """It is stored in catalogs and manifests."""
+    suffixes: tuple[str, ...]
+    minor_suffixes: tuple[str, ...] = ()
+    """Those that more often describe a dataset than hold it. They count where nothing else does."""
+    magic: bytes = b""
+    """A regular expression for the first bytes of a file. A match outweighs the file's name."""
+    guess: Callable[[str, bytes], bool] | None = None
+    """Whether a path and its first bytes suggest the format, where no name or magic tells."""
+    is_raw: bool = False
+    """A file may start with any bytes, so its name outweighs every magic."""
+    options: tuple[str, ...] = ()
+    """The fields of `Options` that it reads."""
+    cut: Callable[[Options], str] = lambda options: ""
+    """How these options cut a file into rows, or '' for the file's own rows. Identities hold it."""
 
-        The bytes of the fields in `as_views` may come as views of the map.
-        """
+    scan: Callable[[File], Iterator[Chunk]]
+    """Check the file, yield its rows in order, and fill in `file.layout`."""
+    batches: Callable[[File, int, Fields], Iterator[pa.RecordBatch]]
+    """The rows of one piece, all of one schema: over a map, unless the layout says cached."""
+    parse: Callable[[bytes, Fields, File], dict[str, Any]] | None = None
+    """If a row is one run of bytes, in the single column `record`: at least its wanted fields.
+
+    Bad bytes raise ValueError.
+    """
+    by_offset: bool = False
+    """Records lie in the file where the scan's `spans` say, unless the layout says cached."""
+    parse_mapped: (
+        Callable[[Ranges, Collection[str], File, Collection[str]], Columns | None] | None
+    ) = None
+    """`parse` for a whole batch where it lies, or None to leave the batch to `parse`.
+
+    The bytes of the fields in the last argument may come as views of the map.
+    """
+    folder: Folder | None = None
+    mirror: Callable[[Subset], Outputs]
 
 
 def record_batch(records: Sequence[bytes]) -> pa.RecordBatch:

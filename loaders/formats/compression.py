@@ -1,16 +1,18 @@
-"""Read compressed files as if they were not: every frame, or an error."""
+"""The codecs. Compressed files are read as if they were not: every frame, or an error."""
 
 import bz2
 import gzip
 import io
 import lzma
 import os
+import re
 import shutil
 import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -24,20 +26,6 @@ if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
-
-SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-
-
-def split_name(path: str) -> tuple[str, str]:
-    """A file's stem, and its lower-case extension under any compression."""
-    stem, suffix = os.path.splitext(os.path.basename(path))
-    if suffix.lower() in SUFFIXES:
-        stem, suffix = os.path.splitext(stem)
-    return stem, suffix.lower()
-
-
-def _open_zstd(file: BinaryIO) -> Any:
-    return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 class _Streams(io.RawIOBase):
@@ -63,19 +51,68 @@ class _Streams(io.RawIOBase):
                 return len(data)
 
 
-def _opener(head: bytes) -> Callable[[BinaryIO], Any] | None:
-    if head.startswith(b"\x1f\x8b\x08"):
-        return lambda file: gzip.GzipFile(fileobj=file)
-    skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
-    if head.startswith(b"\x28\xb5\x2f\xfd") or skippable_frame:
-        return _open_zstd
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        return partial(_Streams, bz2.BZ2Decompressor)
-    return partial(_Streams, lzma.LZMADecompressor) if head.startswith(b"\xfd7zXZ\0") else None
+@dataclass(frozen=True)
+class Codec:
+    suffixes: tuple[str, ...]
+    magic: bytes
+    """A regular expression for the first ten bytes."""
+    read: Callable[[BinaryIO], Any]
+    write: Callable[[BinaryIO], Any]
+
+
+_CODECS = (
+    Codec(
+        (".gz",),
+        rb"\x1f\x8b\x08",
+        lambda file: gzip.GzipFile(fileobj=file),
+        lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
+    ),
+    Codec(
+        (".zst", ".zstd"),
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # A frame, or a skippable one.
+        partial(zstd.ZstdFile, options={zstd.DecompressionParameter.window_log_max: 31}),
+        lambda file: pa.CompressedOutputStream(file, "zstd"),
+    ),
+    Codec(
+        (".bz2",),
+        rb"BZh.1AY&SY",
+        partial(_Streams, bz2.BZ2Decompressor),
+        partial(bz2.BZ2File, mode="wb"),
+    ),
+    Codec(
+        (".xz",),
+        rb"\xfd7zXZ\0",
+        partial(_Streams, lzma.LZMADecompressor),
+        partial(lzma.LZMAFile, mode="wb"),
+    ),
+)
+_SUFFIXES = tuple(suffix for codec in _CODECS for suffix in codec.suffixes)
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """A file's stem, and its lower-case extension under any compression."""
+    stem, suffix = os.path.splitext(os.path.basename(path))
+    if suffix.lower() in _SUFFIXES:
+        stem, suffix = os.path.splitext(stem)
+    return stem, suffix.lower()
+
+
+def is_named(path: str) -> bool:
+    """Whether the file's name says that it is compressed."""
+    return path.lower().endswith(_SUFFIXES)
+
+
+def _codec_in(head: bytes) -> Codec | None:
+    return next((codec for codec in _CODECS if re.match(codec.magic, head, re.DOTALL)), None)
+
+
+def codec_of(path: str) -> Codec | None:
+    """What the file's content says that it is compressed with."""
+    return _codec_in(storage.read_range(path, 0, 10))
 
 
 def is_compressed(path: str) -> bool:
-    return _opener(storage.read_range(path, 0, 10)) is not None
+    return codec_of(path) is not None
 
 
 class _Checked(io.RawIOBase):
@@ -109,12 +146,12 @@ def open_stream(path: str, whole: bool = False) -> Iterator[BinaryIO]:
     `whole` says that all will be read, so that an object is better fetched in one go.
     """
     with (storage.open_local if whole else storage.open_file)(path) as file:
-        opener = _opener(file.read(10))
+        codec = _codec_in(file.read(10))
         file.seek(0)
-        if opener is None:
+        if codec is None:
             yield file
         else:
-            with opener(file) as stream:
+            with codec.read(file) as stream:
                 yield io.BufferedReader(_Checked(path, file, stream))
 
 

@@ -8,30 +8,33 @@ import json
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import xxhash
 
-from loaders import formats, storage
+from loaders import storage
 from loaders.arrays.widen import from_python
 from loaders.errors import ShardcatError, listed
 from loaders.formats.base import (
     Chunk,
     Fields,
     File,
+    Folder,
+    Format,
     Options,
-    RecordFormat,
+    Outputs,
+    Subset,
     record_batch,
     transposed,
 )
+from loaders.formats.text import csv, jsonl
 from loaders.media.sniff import IMAGE_SUFFIXES
 from loaders.storage import Stamp, paths
 
-SUFFIXES: tuple[str, ...] = IMAGE_SUFFIXES
-METADATA_NAMES = ("metadata.jsonl", "metadata.csv")
-
+_METADATA = {"metadata.jsonl": jsonl.FORMAT, "metadata.csv": csv.FORMAT}
 _KEYS = ("file_name", "filename", "file", "path", "image")
 _OWN = ("image", "path")
 _BATCH_ROWS = 4096
@@ -105,7 +108,7 @@ def _hash(content: bytes) -> str:
 def _metadata_files(folder: str, relative: str) -> list[str]:
     """Those in the folder and its parents up to the root, nearest last, relative to the folder."""
     depth = 0 if relative == "." else relative.count("/") + 1
-    names = ("../" * up + name for up in range(depth, -1, -1) for name in METADATA_NAMES)
+    names = ("../" * up + name for up in range(depth, -1, -1) for name in _METADATA)
     return [name for name in names if storage.is_file(paths.resolve(folder, name))]
 
 
@@ -136,12 +139,12 @@ def _metadata(path: str, digest: str) -> dict[str, dict[str, dict[str, Any]]]:
     """The rows of a metadata file, by the folder and the name of their image."""
     if storage.stamp(path).hash != digest:
         raise _changed(path, "has changed since it was indexed")
-    file, module = File(path, Options()), formats.get(formats.detect(path))
-    for _ in module.scan(file):
+    file, format = File(path, Options()), _METADATA[os.path.basename(path)]
+    for _ in format.scan(file):
         pass  # It refuses a bad file by line, and finds a CSV's types.
-    rows = [row for batch in module.batches(file, 0, None) for row in batch.to_pylist()]
-    if isinstance(module, RecordFormat):
-        rows = [module.parse(row["record"], None, file) for row in rows]
+    rows = [row for batch in format.batches(file, 0, None) for row in batch.to_pylist()]
+    if format.parse:
+        rows = [format.parse(row["record"], None, file) for row in rows]
     found: dict[str, dict[str, dict[str, Any]]] = {}
     for number, row in enumerate(rows, 1):
         key = next((key for key in _KEYS if isinstance(row.get(key), str)), None)
@@ -152,3 +155,38 @@ def _metadata(path: str, digest: str) -> dict[str, dict[str, dict[str, Any]]]:
             raise file.bad(f"row {number:,} is a second one for {name}", "Keep one for each image.")
         found[folder or "."][name] = {f"data_{k}" if k in _OWN else k: v for k, v in row.items()}
     return found
+
+
+def _member(file: File, row: int) -> str:
+    return os.path.join(file.path, list(file.layout.extra["images"])[row])
+
+
+def _mirror(subset: Subset) -> Outputs:
+    files: Outputs = {}
+    lines = []
+    for record, copy in zip(subset.records(), subset.copy_numbers(), strict=True):
+        fields = parse(record, (), subset.file)
+        stem, suffix = os.path.splitext(posixpath.basename(fields.pop("path")))
+        name = f"{stem}{f'_copy{copy}' if copy else ''}{suffix}"
+        files[f"{subset.name}/{name}"] = partial(_write_image, subset.file, record)
+        fields.pop("image")
+        lines.append(json.dumps({"file_name": name} | fields, ensure_ascii=False) + "\n")
+    if lines and subset.file.layout.extra["metadata"]:
+        text = "".join(lines).encode()
+        files[f"{subset.name}/metadata.jsonl"] = partial(Path.write_bytes, data=text)
+    return files
+
+
+def _write_image(file: File, record: bytes, target: Path) -> None:
+    target.write_bytes(parse(record, None, file)["image"])
+
+
+FORMAT = Format(
+    name="images",
+    suffixes=IMAGE_SUFFIXES,
+    scan=scan,
+    batches=batches,
+    parse=parse,
+    folder=Folder(tuple(_METADATA), stat, survey, _member),
+    mirror=_mirror,
+)

@@ -2,21 +2,30 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.columns import is_list
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File, chunk_of, empty_chunk, narrowed
+from loaders.formats.base import (
+    Chunk,
+    Fields,
+    File,
+    Format,
+    Subset,
+    chunk_of,
+    empty_chunk,
+    narrowed,
+)
 from loaders.media.sniff import may_be_image
 from loaders.storage.objects import RangeFile
 from loaders.storage.paths import is_url
 
-SUFFIXES: tuple[str, ...] = (".parquet", ".pq", ".parq")
-
 _PIECE_BYTES = 16 << 20  # Smaller row groups share a cache entry, since each entry costs a map.
 _BATCH_BYTES = 16 << 20
+_GROUP_BYTES = 64 << 20
 _PAYLOAD_BYTES = 256
 _FOOTER_BYTES = 64 << 10  # pyarrow fetches this much of the end anyway.
 
@@ -159,3 +168,29 @@ def _read_group(
             if rows == 1:
                 raise
             rows = max(1, rows // 16)
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    import pyarrow.parquet as pq
+
+    with storage.reading(subset.file.path, "parquet"), _open(subset.file) as parquet:
+        schema = parquet.schema_arrow
+    with pq.ParquetWriter(out, schema, compression="zstd") as writer:
+        held: list[pa.RecordBatch] = []
+        for batch in subset.batches():
+            held.append(pa.RecordBatch.from_arrays(batch.columns, schema=schema))
+            if sum(batch.nbytes for batch in held) > _GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(held))
+                held = []
+        if sum(map(len, held)):
+            writer.write_table(pa.Table.from_batches(held))
+
+
+FORMAT = Format(
+    name="parquet",
+    suffixes=(".parquet", ".pq", ".parq"),
+    magic=rb"PAR[1E]",
+    scan=scan,
+    batches=batches,
+    mirror=lambda subset: subset.as_file(_write),
+)

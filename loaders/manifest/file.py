@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import storage
-from loaders.arrays.columns import Array, Columns, Ints, Places
+from loaders.arrays.columns import Array, Columns, Ints, Places, copied
 from loaders.arrays.gather import Gather
 from loaders.errors import ShardcatError, reason
 from loaders.manifest import header
@@ -53,7 +53,7 @@ class Manifest:
         moved_roots: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         self.path = paths.absolute(path)
-        self._moved = moved_roots
+        self.moved_roots = {name: paths.absolute(to) for name, to in (moved_roots or {}).items()}
         if os.path.isdir(self.path):
             raise ShardcatError(
                 f"{self.path} is a folder, not a manifest. Index it with `catalog build`, and "
@@ -79,6 +79,7 @@ class Manifest:
         self._gather = Gather(self.batches)
         if self._gather.rows != self.header.rows:
             raise self._unreadable(f"it has {self._gather.rows:,} of {self.header.rows:,} rows")
+        self.fingerprint = self.header.fingerprint
         self._positions = shard_positions(self.shards)
         self._locators = [name for name in (OFFSET, LENGTH) if name in self.schema.names]
 
@@ -117,7 +118,9 @@ class Manifest:
             at = self.files["root"].index(root).as_py()
             return None if at < 0 else str(self.files["path"][at])
 
-        return roots.locate(self.header.roots, os.path.dirname(self.path), witness, self._moved)
+        return roots.locate(
+            self.header.roots, os.path.dirname(self.path), witness, self.moved_roots
+        )
 
     def table(self) -> pa.Table:
         """`sample_id` and the carried columns, over the map."""
@@ -125,7 +128,7 @@ class Manifest:
 
     def take(self, positions: Ints, names: Iterable[str]) -> Columns:
         """Stored columns at these positions, which must be in range."""
-        return self._gather.take(positions, names)
+        return {name: copied(c) for name, c in self._gather.take(positions, names).items()}
 
     def numbers(self, positions: Ints, name: str) -> Ints:
         """`take` for one null-free column of integers."""

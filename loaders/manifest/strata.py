@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import storage
+from loaders.arrays.address import offset_in
 from loaders.arrays.codes import Numbering, ranks_among_equals
 from loaders.arrays.columns import Ints, groups
 from loaders.errors import ShardcatError
@@ -62,7 +63,7 @@ class StrataIndex:
         words = np.memmap(path, np.uint32, "r+", shape=content.size // 4)
 
         def word_of(batch: pa.RecordBatch, name: str) -> int:
-            return int(batch[name].buffers()[1].address - content.address) // 4
+            return offset_in(content, batch[name].buffers()[1]) // 4
 
         first_rows = np.cumsum([0, *(batch.num_rows for batch in batches)])
         member_words = np.array([word_of(batch, MEMBER) for batch in batches]) - first_rows[:-1]

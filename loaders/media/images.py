@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,8 +12,7 @@ import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from loaders import settings, storage
-from loaders.arrays import address
-from loaders.arrays.columns import Array, Column
+from loaders.arrays.columns import Allocate, Array, Column, reused_bytes
 from loaders.errors import RowError, reason
 from loaders.media import jpeg
 
@@ -35,17 +33,33 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVI
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Images:
+    """The decoder of image columns."""
+
     mode: Mode = "pil"
     size: tuple[int, int] | None = None
     """Height and width. Images are scaled to cover it and cropped about their centre."""
-    allocate: address.Allocate = address.reused_bytes
+    allocate: Allocate = reused_bytes
     """Gives the bytes that a batch is decoded into."""
+
+    def __post_init__(self) -> None:
+        # Pillow's own limit would override the user's. It is process-wide, so it is raised here,
+        # where a dataset is made or unpickled, and never by a decoding thread.
+        most = settings.PIXELS.value
+        if Image.MAX_IMAGE_PIXELS is not None and most > 2 * Image.MAX_IMAGE_PIXELS:
+            Image.MAX_IMAGE_PIXELS = most
+        Image.init()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.mode, self.size, self.allocate)
 
     @property
     def takes_views(self) -> bool:
-        """Whether a column may be memoryviews, which it is done with when `decode` returns."""
         return self.mode == "tensor"
+
+    @property
+    def is_costly(self) -> bool:
+        return self.mode != "bytes"
 
     def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
         """A column of encoded images, `{bytes, path}` pairs, lists of either, and None.
@@ -55,7 +69,7 @@ class Decoder:
         if values and type(values[0]) is memoryview:
             return self._decode_batch(values)
         if set(map(type, values)) != {bytes}:
-            values = [_content(value, folder_of, place) for place, value in enumerate(values)]
+            values = [content_of(value, folder_of, place) for place, value in enumerate(values)]
         if self.mode == "bytes":
             return values
         if self.mode == "tensor" and set(map(type, values)) == {bytes}:
@@ -101,9 +115,10 @@ class Decoder:
         return pixels
 
 
-def _content(value: Any, folder_of: Callable[[int], str], place: int) -> Any:
+def content_of(value: Any, folder_of: Callable[[int], str], place: int) -> Any:
+    """The value with each `{bytes, path}` pair in it replaced by its bytes."""
     if isinstance(value, list):
-        return [_content(item, folder_of, place) for item in value]
+        return [content_of(item, folder_of, place) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("bytes") is not None or value.get("path") is None:
@@ -140,10 +155,6 @@ def plain_jpeg_shape(data: jpeg.Bytes, most: int) -> tuple[int, int, int] | None
 
 def open_image(data: jpeg.Bytes) -> Image.Image:
     """The image with only its header read, if it is within the limit on pixels."""
-    most = settings.PIXELS.value
-    if Image.MAX_IMAGE_PIXELS is not None and most > 2 * Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = most  # Pillow's own limit would override the user's.
-    Image.init()
     try:
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     except Image.DecompressionBombError:
@@ -159,8 +170,7 @@ def open_image(data: jpeg.Bytes) -> Image.Image:
 def orientation(image: Image.Image) -> int:
     """The EXIF orientation. An image with unreadable EXIF is taken as upright."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return int(image.getexif().get(_ORIENTATION, 1))
+        return int(image.getexif().get(_ORIENTATION, 1))
     except Exception:
         return 1
 
@@ -174,12 +184,12 @@ def decode_with_pillow(data: jpeg.Bytes, size: tuple[int, int] | None = None) ->
             scale = max(height / image.height, width / image.width)
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         image.load()
-        turn = _ROTATIONS.get(orientation(image))
+        rotation = _ROTATIONS.get(orientation(image))
         image = _as_rgb(image)
     except Exception as error:
         raise RowError(f"its image is damaged ({reason(error)})") from error
-    if turn is not None:
-        image = image.transpose(turn)
+    if rotation is not None:
+        image = image.transpose(rotation)
     if size and image.size != size[::-1]:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
     return image
@@ -189,6 +199,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # `convert` would clip 16-bit grey to white instead of scaling it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    # A new image, without the tags that would make a later `exif_transpose` turn it again.
+    # A new image, without the tags that would make a later `exif_transpose` rotate it again.
     image.info = {}
     return image.convert("RGB")

@@ -33,8 +33,12 @@ def is_image(value: Any) -> bool:
 
 def are_images(values: Iterable[Any]) -> bool | None:
     """Whether a column holds images, allowing for some broken ones. None if all are empty."""
-    votes = [is_image(value) for value in values if value not in (None, [])]
+    votes = [is_image(value) for value in values if not _is_empty(value)]
     return 4 * sum(votes) >= len(votes) if votes else None
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value)
 
 
 def may_be_image(kind: pa.DataType) -> bool:

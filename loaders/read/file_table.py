@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from loaders import formats
 from loaders.arrays.columns import Array, Ints
+from loaders.errors import RowError
 from loaders.formats.base import File, Layout, Options
-from loaders.manifest.file import Manifest, shard_positions
+from loaders.manifest.file import Locations, Manifest, shard_positions
 from loaders.manifest.header import DatasetInfo
 from loaders.read.shard_file import ShardFile
 from loaders.storage import Stamp, paths
@@ -40,6 +41,7 @@ class FileTable:
         self._datasets = shards["dataset"].combine_chunks()
         self._shard_count = shards.num_rows
         self.rows: Ints = shards["rows"].to_numpy()[self.shard_of].astype(np.int64)
+        self.sizes: Ints = files["size"].to_numpy()
         self._entries: dict[int, ShardFile] = {}
         uses = (
             shards[name].to_numpy()
@@ -52,9 +54,7 @@ class FileTable:
         # Of a remote file, only records can be fetched on their own. All else is copied.
         copied = self.remote & ~_among(files["format"], formats.BY_OFFSET)
         self.cached: Array = files["cached"].to_numpy() | copied
-        self.cache_bytes: Ints = np.maximum(
-            files["cache_bytes"].to_numpy(), copied * files["size"].to_numpy()
-        )
+        self.cache_bytes: Ints = np.maximum(files["cache_bytes"].to_numpy(), copied * self.sizes)
         pieces = self.table["pieces"].combine_chunks()
         self.piece_counts: Ints = np.diff(pieces.offsets.to_numpy()).astype(np.int64)
         self.first_piece: Ints = np.cumsum(self.piece_counts) - self.piece_counts
@@ -73,10 +73,30 @@ class FileTable:
         indexes[self.shard_of[found]] = found
         return indexes
 
+    def alike(self, files: Ints, datasets: Ints) -> list[Ints]:
+        """Groups of places whose files agree in dataset, format and access. -1 is in none."""
+        places = np.flatnonzero((files >= 0) & (datasets >= 0))
+        kinds = self.table["format"].combine_chunks().dictionary_encode().indices.to_numpy()
+        traits = np.stack([datasets, kinds[files], self.cached[files], self.remote[files]])
+        places = places[np.lexsort(traits[:, places])]
+        changes = np.diff(traits[:, places]).any(axis=0)
+        return np.split(places, np.flatnonzero(changes) + 1) if len(places) else []
+
     def pieces_of(self, files: Ints, rows: Ints) -> Ints:
         if len(self.piece_file) == self.table.num_rows:
             return files
         return self._piece_keys.searchsorted(files << 32 | rows, "right") - 1
+
+    def spans(self, files: Ints, at: Locations) -> tuple[Ints, Ints]:
+        """Where these records start and end in their files."""
+        starts = at.offsets.astype(np.int64, copy=False)
+        ends = starts + at.lengths
+        if ((starts | ends) < 0).any() or (ends > self.sizes[files]).any():
+            raise RowError("the manifest places it outside the file")
+        return starts, ends
+
+    def each_file(self, indexes: Ints) -> list[File]:
+        return [self.entry(index).file for index in indexes.tolist()]
 
     def entry(self, index: int) -> ShardFile:
         if index not in self._entries:

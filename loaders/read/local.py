@@ -1,54 +1,25 @@
-"""Open files lazily, keep a bounded number mapped, and fetch a batch of rows from them."""
+"""The sources on this machine's disks. They open files lazily, and keep a bounded number mapped."""
 
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from loaders import storage
-from loaders.arrays import address
-from loaders.arrays.columns import Found, Ints, merge
+from loaders.arrays.address import Maps
+from loaders.arrays.columns import Array, Columns, Found, Ints, as_list, merge_columns
 from loaders.arrays.gather import Gather
-from loaders.errors import RowError, ShardcatError
+from loaders.errors import ShardcatError
 from loaders.manifest.file import Locations
-from loaders.read.file_table import FileTable
+from loaders.read.source import Context, Request
 from loaders.settings import cores
-from loaders.storage import reading
-from loaders.storage.cache import Cache
 
-
-def _allowed_maps() -> int:
-    try:
-        return int(Path("/proc/sys/vm/max_map_count").read_text())
-    except (OSError, ValueError):
-        return 65_530  # Linux's default.
-
-
-MOST_MAPS = _allowed_maps() // 5  # The rest is for other datasets, and for torch.
 RECHECK_SECONDS = 1.0
+_FEWEST_TOGETHER = 8  # For fewer records, numpy's fixed costs outweigh a loop's.
 _CLOSED = np.iinfo(np.int64).min
-
-
-@dataclass
-class Context:
-    """What the sources of one reader share."""
-
-    files: FileTable
-    cache: Cache = field(default_factory=Cache)
-    sources: int = 0
-    locality: tuple[int, int] = (1, 1)
-    """How the order reads: the rows in a run of neighbours, and those that it mixes at a time."""
-    cache_hits: int = 0
-    cache_misses: int = 0
-
-    @property
-    def maps_each(self) -> int:
-        return max(64, MOST_MAPS // max(self.sources, 1))
 
 
 class _Watch:
@@ -70,16 +41,17 @@ class _Watch:
                 self._fresh[index] = True
 
 
-class TableSource:
+class Tables:
     """Rows of files that map as Arrow, in place or from the cache."""
 
-    def __init__(
-        self, context: Context, fields: Sequence[str] | None, whole: bool, cached: bool
-    ) -> None:
-        """`whole` says that `fields` are all that the files have."""
+    @staticmethod
+    def serves(request: Request) -> bool:
+        return request.format.parse is None
+
+    def __init__(self, context: Context, request: Request) -> None:
         context.sources += 1
-        self._context, self._fields, self._cached = context, fields, cached
-        self._opened_fields = None if whole else fields
+        self._context, self._fields, self._cached = context, request.fields, request.cached
+        self._opened_fields = None if request.whole else request.fields
         self._watch = _Watch(context)
         self._lock = threading.Lock()
         self._close_all()
@@ -90,21 +62,17 @@ class TableSource:
         self._shift = np.full(len(self._context.files.piece_file), _CLOSED)
         self._maps = self._pinned = 0
 
-    def read(self, files: Ints, rows: Ints) -> dict[str, Found]:
-        pieces = self._context.files.pieces_of(files, rows)
+    def fetch(self, files: Ints, at: Locations) -> dict[str, Found]:
+        pieces = self._context.files.pieces_of(files, at.rows)
         with self._lock:
             if not self._cached:
                 self._watch.check(files)
             if self._shift.take(pieces).min() != _CLOSED or self._open(pieces):
-                names = self._gather.names if self._fields is None else self._fields
-                return self._gather.find(rows + self._shift.take(pieces), names)
+                return self._gather.take(at.rows + self._shift.take(pieces), self._fields)
         halves = np.array_split(np.argsort(pieces), 2)
-        parts = [(half, self.read(files[half], rows[half])) for half in halves]
-        names = list(dict.fromkeys(name for _, part in parts for name in part))
-        return {
-            name: merge(len(rows), [(at, part[name]) for at, part in parts if name in part])
-            for name in names
-        }
+        return merge_columns(
+            len(at), [(half, self.fetch(files[half], at[half])) for half in halves]
+        )
 
     def _open(self, pieces: Ints) -> bool:
         """Map these pieces, unless they are too many to hold at once."""
@@ -138,64 +106,74 @@ class TableSource:
         return True
 
 
-class SpanSource:
-    """Records that lie in their shards at an offset that the manifest gives."""
+class CachedRecords:
+    """Records that have no place in their files, from a table of them in the cache."""
 
-    def __init__(self, context: Context) -> None:
+    @staticmethod
+    def serves(request: Request) -> bool:
+        return request.cached
+
+    def __init__(self, context: Context, request: Request) -> None:
+        self._files, self._request = context.files, request
+        self._table = Tables(context, replace(request, fields=frozenset({"record"}), whole=True))
+
+    def fetch(self, files: Ints, at: Locations) -> Columns:
+        records = as_list(self._table.fetch(files, at)["record"])
+        return self._request.parsed(records, self._files.each_file(files))
+
+
+class MappedRecords:
+    """Records that lie in their shards at an offset that the manifest gives.
+
+    The first files to be used are mapped. Any beyond the bound are read with `pread`.
+    """
+
+    @staticmethod
+    def serves(request: Request) -> bool:
+        return not request.remote
+
+    def __init__(self, context: Context, request: Request) -> None:
         context.sources += 1
-        self._context = context
+        self._context, self._request = context, request
         self._watch = _Watch(context)
         self._lock = threading.Lock()
-        self._maps: list[pa.Buffer] = []
-        self._addresses = np.zeros(context.files.table.num_rows, np.int64)
-        self._sizes = context.files.table["size"].to_numpy()
+        self._maps = Maps()
 
-    def mapped(self, files: Ints, at: Locations) -> tuple[Ints, Ints] | None:
-        """The addresses where the records start and end, if all their files are mapped."""
-        addresses = self._addresses_of(files, at)
-        if not addresses.all():
-            return None
-        starts = addresses + at.offsets
-        address.read_ahead(starts, ends := starts + at.lengths)
-        return starts, ends
-
-    def read(self, files: Ints, at: Locations) -> list[bytes]:
-        """The first files to be used are mapped. Any beyond the bound are read with `pread`."""
-        addresses = self._addresses_of(files, at)
-        starts = addresses + at.offsets
-        ends = np.where(addresses == 0, starts, starts + at.lengths)
-        address.read_ahead(starts, ends)
-        records: list[bytes] = address.strings_between(starts, ends, text=False)
-        for place in np.flatnonzero(addresses == 0).tolist():
-            entry = self._context.files.entry(int(files[place]))
-            length = int(at.lengths[place])
-            with reading(entry.file.path, entry.format):
-                records[place] = storage.read_range(entry.file.path, int(at.offsets[place]), length)
+    def fetch(self, files: Ints, at: Locations) -> Columns:
+        table, request = self._context.files, self._request
+        starts, ends = table.spans(files, at)
+        is_mapped = self._map(files)
+        ranges = self._maps.ranges(files, starts * is_mapped, ends * is_mapped)
+        together = len(at) >= _FEWEST_TOGETHER and is_mapped.all()
+        if together and request.format.parse_mapped and request.fields is not None:
+            first = table.entry(int(files[0])).file
+            columns = request.format.parse_mapped(ranges, request.fields, first, request.views)
+            if columns is not None:
+                return columns
+        records = as_list(ranges)
+        for place in np.flatnonzero(~is_mapped).tolist():
+            entry, length = table.entry(int(files[place])), int(at.lengths[place])
+            with entry.reading():
+                records[place] = storage.read_range(entry.file.path, int(starts[place]), length)
             if len(records[place]) != length:
                 raise _shrank(entry.file.path)
-        return records
+        return request.parsed(records, table.each_file(files))
 
-    def _addresses_of(self, files: Ints, at: Locations) -> Ints:
-        """Where each record's file is mapped, or 0."""
-        if (at.offsets < 0).any() or (at.offsets + at.lengths > self._sizes[files]).any():
-            raise RowError("the manifest places it outside the file")
+    def _map(self, files: Ints) -> Array:
+        """Map as many of these files as there is room for, and say which are mapped."""
         with self._lock:
             self._watch.check(files)
-            addresses = self._addresses[files]
-            if not addresses.all() and len(self._maps) < self._context.maps_each:
-                self._map(np.unique(files[addresses == 0]))
-                addresses = self._addresses[files]
-        return addresses
-
-    def _map(self, files: Ints) -> None:
-        for index in files[: self._context.maps_each - len(self._maps)].tolist():
-            entry = self._context.files.entry(index)
-            with reading(entry.file.path, entry.format):
-                content = storage.map_file(entry.file.path)
-            if content.size != entry.stamp.size:
-                raise _shrank(entry.file.path)
-            self._maps.append(content)
-            self._addresses[index] = address.address_of(content)
+            is_mapped, room = self._maps.has(files), self._context.maps_each - len(self._maps)
+            if room <= 0 or is_mapped.all():
+                return is_mapped
+            for index in np.unique(files[~is_mapped])[:room].tolist():
+                entry = self._context.files.entry(index)
+                with entry.reading():
+                    content = storage.map_file(entry.file.path)
+                if content.size != entry.stamp.size:
+                    raise _shrank(entry.file.path)
+                self._maps.put(index, content)
+            return self._maps.has(files)
 
 
 def _shrank(path: str) -> ShardcatError:

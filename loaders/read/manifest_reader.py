@@ -1,41 +1,33 @@
 """The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from loaders.arrays.columns import Columns, Found, Ints, as_list
+from loaders.arrays.columns import Ints, as_list
 from loaders.errors import unknown
-from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.file import Manifest
 from loaders.manifest.header import LABELS, DatasetInfo
-from loaders.media.images import Decoder
+from loaders.media.decoders import by_kind
+from loaders.media.images import Images
 from loaders.order.permutation import key_from
 from loaders.read.file_table import FileTable
-from loaders.read.local import Context
-from loaders.read.references import AsRows, Pick, followers_of, split_names
+from loaders.read.options import ReadOptions
+from loaders.read.references import followers_of, split_names
 from loaders.read.shard_reader import ShardReader
+from loaders.read.source import Context
 
 
 class ManifestReader:
-    """Decides once where each wanted column comes from, then reads them by position.
+    """Decides once where each wanted column comes from, then reads them by position."""
 
-    Reference columns come as rows, made by `as_rows`. Without that they stay sample ids.
-    """
-
-    def __init__(
-        self,
-        manifest: Manifest,
-        names: Sequence[str] | None,
-        decoder: Decoder,
-        picks: Mapping[str, Pick] | None = None,
-        as_rows: AsRows | None = None,
-    ) -> None:
+    def __init__(self, manifest: Manifest, options: ReadOptions) -> None:
         self.manifest = manifest
-        refs = manifest.header.refs if as_rows else []
-        names, ref_parts = split_names(names, refs)
+        refs = manifest.header.refs if options.as_rows else []
+        names, ref_parts = split_names(options.columns, refs)
         all_datasets = manifest.header.datasets
-        self.context = Context(FileTable.of(manifest))
+        self.context = Context(FileTable.of(manifest), options.locality)
         used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
         datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
         columns = [column for dataset in datasets for column in dataset.columns]
@@ -58,22 +50,20 @@ class ManifestReader:
         }
         self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
         self.tensor_names = {c.name for c in columns if c.is_tensor}
-        read = (
-            c for d in all_datasets for c in d.columns if ref_parts or c.name in self.read_names
-        )
-        self.decodes_images = decoder.mode != "bytes" and any(
-            c.kind.startswith("image") for c in read
-        )
         self._everything = names is None and self._open_ended
-        self._reader = self._make_reader(None if self._everything else self.read_names, decoder)
+        self._reader = self._make_reader(
+            None if self._everything else self.read_names, options.images
+        )
 
         self._followers = followers_of(
             manifest,
             ref_parts,
-            picks or {},
-            lambda parts: self._make_reader(parts, decoder, "referenced"),
-            as_rows,
+            options.picks,
+            lambda parts: self._make_reader(parts, options.images, "referenced"),
+            options.as_rows,
         )
+        self.is_costly = self._reader.is_costly or any(f.reader.is_costly for f in self._followers)
+        """Whether decoding is worth threads."""
         self.follows_references = bool(self._followers)
         types = {(c.name, c.type) for c in columns if c.name in self.read_names}
         self.has_one_form = (
@@ -85,18 +75,18 @@ class ManifestReader:
         """Whether a row's columns and dtypes are the same whichever datasets it is read beside."""
 
     def _make_reader(
-        self, names: Sequence[str] | None, decoder: Decoder, use: str = "selected"
+        self, names: Sequence[str] | None, images: Images, use: str = "selected"
     ) -> ShardReader:
         manifest = self.manifest
         codes = np.where(manifest.shards[use].to_numpy() > 0, manifest.dataset_codes, -1)
-        return ShardReader(self.context, manifest.header.datasets, codes, names, decoder)
+        return ShardReader(self.context, manifest.header.datasets, codes, names, by_kind(images))
 
     def _check(self, names: Sequence[str], known: list[str]) -> None:
         if self._open_ended and not set(names) <= set(known):
             # No scan has listed these shards' columns, so the first row's shard stands in.
             first = self.manifest.locate(np.arange(min(256, len(self.manifest))))
             sample = first[np.flatnonzero(first.shards == first.shards[0])]
-            known = [*known, *self._make_reader(None, Decoder("bytes")).read(sample)]
+            known = [*known, *self._make_reader(None, Images("bytes")).read(sample)]
         for name in names:
             if name not in known:
                 raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
@@ -132,21 +122,11 @@ class ManifestReader:
                 ]
         return np.unique(chosen[chosen >= 0])
 
-    def read(self, positions: Ints, key: int = 0) -> Columns:
-        """`key` seeds the random picks among references."""
-        at = self.manifest.locate(positions)
-        return self._completed(self._reader.read(at), positions, at, key)
-
-    def find(self, positions: Ints, key: int) -> dict[str, Found]:
-        """`read`, with some copying left for later. Its errors, then or now, name no row."""
-        at = self.manifest.locate(positions)
-        return self._completed(self._reader.find(at), positions, at, key)
-
-    def _completed(
-        self, found: dict[str, Any], positions: Ints, at: Locations, key: int
-    ) -> dict[str, Any]:
-        """The shards' columns, with those that come from the manifest."""
+    def read(self, positions: Ints, key: int = 0, lazily: bool = False) -> dict[str, Any]:
+        """`key` seeds the random picks among references. With `lazily`, columns may be Ranges."""
         manifest, count = self.manifest, len(positions)
+        at = manifest.locate(positions)
+        found = self._reader.read(at, lazily)
         carried = manifest.take(positions, self._carried) if self._carried else {}
         for name, has_payload in self._payload_in.items():
             own = has_payload[manifest.dataset_codes[at.shards]]

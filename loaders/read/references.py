@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from loaders.arrays.columns import Column, Columns, Ints, as_list, is_list
+from loaders.arrays.columns import Column, Columns, Ints, as_list, copied, is_list
 from loaders.errors import UsageError, unknown
 from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LENGTH, OFFSET
@@ -124,7 +124,8 @@ class Follower:
     def _read(self, at: Locations) -> list[dict[str, Any]]:
         ids: Columns = {"sample_id": at.ids}
         absent: Columns = {part: [None] * len(at) for part in self._parts}
-        return self._as_rows(ids | absent | self.reader.read(at) | ids, self._tensor_names)
+        found = {name: copied(column) for name, column in self.reader.read(at).items()}
+        return self._as_rows(ids | absent | found | ids, self._tensor_names)
 
     def _picked(self, counts: Ints, positions: Ints, key: int) -> Ints:
         owners = np.repeat(np.arange(len(counts)), counts)

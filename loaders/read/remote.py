@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import storage
-from loaders.arrays.columns import Ints
+from loaders.arrays.columns import Columns, Ints
 from loaders.formats.base import record_batch
 from loaders.manifest.file import Locations
-from loaders.read.local import Context
-from loaders.storage import objects, reading
+from loaders.read.source import Context, Request
+from loaders.storage import objects
 from loaders.storage.stores import Version
 
 _REQUESTS_AT_ONCE = 16
@@ -31,15 +31,29 @@ Range: TypeAlias = tuple[int, int, int]
 """A file's index, a start and an end."""
 
 
+class RemoteRecords:
+    """The source of records that lie in objects, at an offset that the manifest gives."""
+
+    @staticmethod
+    def serves(request: Request) -> bool:
+        return request.remote and not request.cached
+
+    def __init__(self, context: Context, request: Request) -> None:
+        self._files, self._request, self._spans = context.files, request, RemoteSpans(context)
+
+    def fetch(self, files: Ints, at: Locations) -> Columns:
+        records = self._spans.read(files, *self._files.spans(files, at))
+        return self._request.parsed(records, self._files.each_file(files))
+
+
 class RemoteSpans:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._versions: dict[int, Version] = {}
         file_table = context.files
-        sizes = file_table.table["size"].to_numpy()
         is_dense = file_table.uses >= _DENSE_SHARE * np.maximum(file_table.rows, 1)
         self.dense = file_table.remote & ~file_table.cached & is_dense
-        self.dense_bytes = int(sizes[self.dense].sum())
+        self.dense_bytes = int(file_table.sizes[self.dense].sum())
         self._row_bytes = self.dense_bytes / max(int(file_table.rows[self.dense].sum()), 1)
 
     def _segment_bytes(self) -> int:
@@ -54,8 +68,7 @@ class RemoteSpans:
         fits = 2 * window * self._row_bytes < self._context.cache.limit
         return 1 << int(np.log2(size)) if size >= _SMALLEST_SEGMENT and fits else 0
 
-    def read(self, files: Ints, at: Locations) -> list[bytes]:
-        starts, ends = at.offsets.astype(np.int64), at.offsets + at.lengths.astype(np.int64)
+    def read(self, files: Ints, starts: Ints, ends: Ints) -> list[bytes]:
         rows: list[Range] = list(zip(files.tolist(), starts.tolist(), ends.tolist(), strict=True))
         size = self._segment_bytes()
         covers: dict[Range, list[Range]] = {
@@ -91,7 +104,7 @@ class RemoteSpans:
     def _fetch(self, wanted: Range) -> bytes:
         index, start, end = wanted
         entry = self._context.files.entry(index)
-        with reading(entry.file.path, entry.format):
+        with entry.reading():
             try:
                 if index not in self._versions:
                     self._versions[index] = entry.remote_version(self._context.cache)

@@ -1,28 +1,26 @@
-"""Read one whole shard in order, with its sidecars, as Arrow. It bypasses the cache."""
+"""Read one whole shard in order, with its sidecars. It bypasses the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from loaders import formats
-from loaders.arrays.names import row_name
+from loaders.arrays.columns import Column, Found, Ints, as_list, stored_dtype
+from loaders.arrays.gather import Gather
 from loaders.arrays.to_arrow import to_arrow
-from loaders.errors import RowError, reason
-from loaders.formats.base import RecordFormat, transposed
-from loaders.manifest.file import Manifest
-from loaders.manifest.header import ColumnInfo, DatasetInfo
+from loaders.formats.base import Fields, File
+from loaders.formats.tensor.arrays import as_arrow
+from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.header import DatasetInfo
+from loaders.media.decoders import Decoder
 from loaders.read.file_table import FileTable
+from loaders.read.route import Route, wanted_parts
 from loaders.read.shard_file import ShardFile
+from loaders.read.source import Request
 from loaders.storage.cache import Cache
-
-BadRow = Callable[[int, RowError], None]
-
-
-def _refuse(row: int, error: RowError) -> None:
-    raise error
 
 
 @dataclass(frozen=True)
@@ -43,72 +41,100 @@ class Shard:
     def path(self) -> str:
         return self.entries[""].file.path
 
-    def batches(
-        self, names: Sequence[str] | None, rows: int, bad_row: BadRow = _refuse
-    ) -> Iterator[pa.RecordBatch]:
-        """Batches of `rows` rows with `sample_id` and these columns, or all. Images stay bytes.
-
-        A row that does not parse goes to `bad_row`. If that returns, the row holds nulls.
-        """
-        known = self.dataset.columns
-        wanted = [column for column in known if names is None or column.name in names]
-        unknown = set(names or ()) - {"sample_id", *(column.name for column in known)}
-        open_ended = self.dataset.unscanned and (names is None or bool(unknown))
-        parts = [
-            _part_batches(entry, columns, rows, open_ended and not part, bad_row)
-            for part, entry in self.entries.items()
-            if (columns := [column for column in wanted if column.part == part])
-            or (open_ended and not part)
-        ]
+    def stretches(
+        self, names: Sequence[str] | None, rows: int, decoders: Mapping[str, Decoder] | None
+    ) -> Iterator["Stretch"]:
+        """`rows` rows at a time. With no `decoders`, columns that are stored as Arrow stay so."""
+        parts = []
+        for part, wanted in wanted_parts(self.dataset, names).items():
+            if entry := self.entries.get(part):
+                request = wanted.request(entry.format, False, False, {})
+                parts.append((wanted, entry, request, _recut(entry, request.fields, rows)))
         for start in range(0, self.rows, rows):
-            ids = (self.id << 32) + np.arange(start, min(start + rows, self.rows))
-            found = {"sample_id": pa.array(ids)} | {c.name: pa.nulls(len(ids)) for c in wanted}
-            for part_batches in parts:
-                found |= next(part_batches)
-            yield pa.record_batch(found | {n: pa.nulls(len(ids)) for n in unknown - found.keys()})
-        for part_batches in parts:
-            next(part_batches, None)  # The end of a file is where its row count is checked.
+            numbers = np.arange(start, min(start + rows, self.rows))
+            routes = [
+                Route(
+                    wanted,
+                    entry.format,
+                    _InHand(entry.file, request, next(batches), start, decoders is None),
+                    decoders or {},
+                    [entry].__getitem__,
+                )
+                for wanted, entry, request, batches in parts
+            ]
+            zeros = np.zeros_like(numbers)
+            yield Stretch(
+                Locations((self.id << 32) + numbers, zeros, numbers, zeros, zeros), routes
+            )
+        for *_, batches in parts:
+            next(batches, None)  # The end of a file is where its row count is checked.
+
+    def batches(self, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+        """Arrow batches with `sample_id` and these columns, or all. Images stay encoded."""
+        known = [c.name for c in self.dataset.columns if names is None or c.name in names]
+        for stretch in self.stretches(names, rows, None):
+            at = stretch.at
+            found = dict.fromkeys(["sample_id", *known, *(names or ())], pa.nulls(len(at)))
+            found |= {name: _as_arrow(column) for name, column in stretch.read(at).items()}
+            yield pa.record_batch(found | {"sample_id": pa.array(at.ids)})
 
 
-def _recut(entry: ShardFile, fields: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+@dataclass(frozen=True)
+class Stretch:
+    """Neighbouring rows of a shard, which can be read again and again."""
+
+    at: Locations
+    routes: list[Route]
+
+    def read(self, at: Locations) -> dict[str, Any]:
+        """The columns of some of these rows."""
+        return {name: c for route in self.routes for name, c in route.read(at.shards, at).items()}
+
+
+class _InHand:
+    """The source of the one stored batch that a stretch has of a file."""
+
+    def __init__(
+        self, file: File, request: Request, batch: pa.RecordBatch, start: int, as_arrow: bool
+    ) -> None:
+        self._file, self._request, self._batch = file, request, batch
+        self._start, self._as_arrow = start, as_arrow
+
+    def fetch(self, files: Ints, at: Locations) -> Mapping[str, Found]:
+        rows = at.rows - self._start
+        if self._request.format.parse:
+            records = as_list(Gather([self._batch]).take(rows, None)["record"])
+            return self._request.parsed(records, repeat(self._file))
+        if not self._as_arrow:
+            return Gather([self._batch]).take(rows, None)
+        batch = self._batch if len(rows) == len(self._batch) else self._batch.take(rows)
+        # Booleans and bfloat16 lie in their files in a form that means nothing to Arrow.
+        odd = [field.name for field in batch.schema if stored_dtype(field) is not None]
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        return columns | Gather([self._batch.select(odd)]).take(rows, None) if odd else columns
+
+
+def _as_arrow(column: Column | pa.Array) -> pa.Array:
+    if isinstance(column, list):
+        return to_arrow(column)
+    return as_arrow(column) if isinstance(column, np.ndarray) else column
+
+
+def _recut(entry: ShardFile, fields: Fields, rows: int) -> Iterator[pa.RecordBatch]:
     """A file's stored batches, recut so that all but the last have `rows` rows."""
     entry.check(Cache())
     held: list[pa.RecordBatch] = []
     count = 0
-    for piece in range(len(entry.file.layout.pieces)):
-        for batch in entry.piece_batches(piece, fields):
-            while count + batch.num_rows >= rows:
-                held.append(batch.slice(0, rows - count))
-                yield held[0] if len(held) == 1 else pa.concat_batches(held)
-                held, count, batch = [], 0, batch.slice(rows - count)
-            if batch.num_rows:
-                held.append(batch)
-                count += batch.num_rows
+    for batch in entry.all_batches(fields):
+        while count + batch.num_rows >= rows:
+            held.append(batch.slice(0, rows - count))
+            yield held[0] if len(held) == 1 else pa.concat_batches(held)
+            held, count, batch = [], 0, batch.slice(rows - count)
+        if batch.num_rows:
+            held.append(batch)
+            count += batch.num_rows
     if held:
         yield pa.concat_batches(held)
-
-
-def _part_batches(
-    entry: ShardFile, columns: list[ColumnInfo], rows: int, everything: bool, bad_row: BadRow
-) -> Iterator[dict[str, pa.Array]]:
-    names = {column.field: column.name for column in columns}
-    fields = None if everything else list(names)
-    module = formats.get(entry.format)
-    parser = module if isinstance(module, RecordFormat) else None
-    for number, batch in enumerate(_recut(entry, fields, rows)):
-        if parser:
-            parsed: list[dict[str, Any]] = []
-            for row, record in enumerate(batch[0].to_pylist(), number * rows):
-                try:
-                    parsed.append(parser.parse(record, fields, entry.file))
-                except (ValueError, OverflowError, RowError) as error:
-                    problem = f"{entry.where(row)} cannot be read: {reason(error)}. Repair it."
-                    bad_row(row, RowError(problem))
-                    parsed.append({})
-            arrays = {name: to_arrow(values) for name, values in transposed(parsed, fields).items()}
-        else:
-            arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-        yield {names.get(field) or row_name(field, ()): array for field, array in arrays.items()}
 
 
 def shards_of(

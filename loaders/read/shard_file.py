@@ -1,16 +1,18 @@
 """One file as it was indexed: whether it is still the same, and its rows as Arrow."""
 
-import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 
 from loaders import formats, storage
+from loaders.arrays.offsets import are_sound
 from loaders.errors import ShardcatError
-from loaders.formats.base import Fields, File, RecordFormat
-from loaders.storage import Stamp, objects, paths, reading
+from loaders.formats.base import Fields, File, Format
+from loaders.storage import Stamp, objects, paths
 from loaders.storage.cache import Cache
 from loaders.storage.stores import Version
 
@@ -23,7 +25,7 @@ class ShardFile:
     """One shard or sidecar, as it was indexed."""
 
     file: File
-    format: str
+    format_name: str
     root: str
     stamp: Stamp
     rows: int
@@ -31,14 +33,21 @@ class ShardFile:
     counted_by: str = ""
     """For a shard that was never opened: the sidecar that its row count is from."""
 
+    @property
+    def format(self) -> Format:
+        return formats.get(self.format_name)
+
+    def reading(self) -> AbstractContextManager[None]:
+        return storage.reading(self.file.path, self.format_name)
+
     def check(self, cache: Cache, trust_time: bool = True) -> Stamp:
         """Refuse a file that is not the one indexed. Returns its present size and time."""
-        with reading(self.file.path, self.format):
+        with self.reading():
             return self._check(cache, trust_time)
 
     def _check(self, cache: Cache, trust_time: bool) -> Stamp:
         path, then = self.file.path, self.stamp
-        if self.format == "images" and paths.is_url(path):
+        if self.format.folder and paths.is_url(path):
             return self._check_folder(trust_time)  # A store has no folders to look up.
         try:
             now = storage.stat(path)
@@ -47,7 +56,7 @@ class ShardFile:
                 f"{path} is missing. If the data has moved, pass "
                 f"roots={{{self.root!r}: '/its/new/folder'}}; otherwise restore the file."
             ) from None
-        if self.format == "images":
+        if self.format.folder:
             return self._check_folder(trust_time)
 
         def same_hash() -> bool:
@@ -73,13 +82,11 @@ class ShardFile:
         return now
 
     def _check_folder(self, trust_time: bool) -> Stamp:
-        """Each image is checked as it is read, so only a full check needs to look at them now."""
-        if not trust_time:
-            module = formats.get(self.format)
-            assert isinstance(module, RecordFormat)
-            for batch in module.batches(self.file, 0, None):
+        """Each file is checked as it is read, so only a full check needs to look at them now."""
+        if not trust_time and (parse := self.format.parse):
+            for batch in self.all_batches():
                 for record in batch[0].to_pylist():
-                    module.parse(record, None, self.file)
+                    parse(record, None, self.file)
         return self.stamp
 
     def remote_version(self, cache: Cache) -> Version:
@@ -90,8 +97,8 @@ class ShardFile:
 
     def where(self, row: int) -> str:
         """A row, as messages name it."""
-        if self.format == "images":
-            return os.path.join(self.file.path, list(self.file.layout.extra["images"])[row])
+        if self.format.folder:
+            return self.format.folder.member(self.file, row)
         return f"{self.file.path} row {row:,}"
 
     def _changed(self, how: str) -> ShardcatError:
@@ -99,12 +106,21 @@ class ShardFile:
             f"{self.file.path} has changed since it was indexed: {how}. {_REBUILD}"
         )
 
-    def piece_batches(self, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    def all_batches(self, fields: Fields = None) -> Iterator[pa.RecordBatch]:
+        """The whole file in order, past the cache. Any Arrow code may be given these batches."""
+        pieces = range(len(self.file.layout.pieces))
+        batches = chain.from_iterable(self._piece_batches(piece, fields) for piece in pieces)
+        for batch in (b if all(map(are_sound, b.columns)) else None for b in batches):
+            if batch is None:
+                raise self.file.bad("has damaged Arrow offsets")
+            yield batch
+
+    def _piece_batches(self, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
         """A piece as its format gives it, with the row count checked."""
         first, end = [*self.file.layout.pieces, self.rows][piece : piece + 2]
         rows = 0
-        with reading(self.file.path, self.format):
-            for batch in formats.get(self.format).batches(self.file, piece, fields):
+        with self.reading():
+            for batch in self.format.batches(self.file, piece, fields):
                 rows += batch.num_rows
                 if rows <= end - first:
                     yield batch
@@ -126,13 +142,13 @@ class ShardFile:
     ) -> tuple[list[pa.RecordBatch], int, bool]:
         now, file = self.check(cache), self.file
         if not self.cached:
-            return list(self.piece_batches(piece, fields)), 0, True
+            return list(self._piece_batches(piece, fields)), 0, True
         content = (file.path, now, self.stamp.hash, self.rows)
-        cut = (self.format, file.options, file.layout.pieces, piece)
+        cut = (self.format_name, file.options, file.layout.pieces, piece)
         key = storage.digest(_CACHE_VERSION, content, cut)
         # A copy of all columns serves for any of them.
         if fields is not None and not cache.has(key):
             return cache.batches(
-                storage.digest(key, sorted(fields)), partial(self.piece_batches, piece, fields)
+                storage.digest(key, sorted(fields)), partial(self._piece_batches, piece, fields)
             )
-        return cache.batches(key, partial(self.piece_batches, piece, None))
+        return cache.batches(key, partial(self._piece_batches, piece, None))

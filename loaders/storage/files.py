@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -149,6 +150,8 @@ def reading(path: str, format_name: str) -> Iterator[None]:
     except (OSError, ValueError, EOFError, pa.ArrowException) as error:
         if isinstance(error, ShardcatError):
             raise
+        # Its frames may hold damaged arrays, and printing one could crash the process.
+        traceback.clear_frames(error.__traceback__)
         if getattr(error, "errno", None):
             what = "the URL and the store" if is_url(path) else "the file and its disk"
             raise UnreadableError(f"Cannot read {path}: {reason(error)}. Check {what}.") from error

@@ -223,7 +223,7 @@ def test_interrupted_export_is_finished_by_a_rerun(cat, fault):
     cat.manifest(EVERYTHING, "m")
     command = "export", "m", "out", "--as", "mirror"
     if fault == "kill":
-        kill_after("catalog.export.subsets.write_subset", 2, *command)
+        kill_after("catalog.export.mirror._write_checked", 2, *command)
     else:
         with disk_full_at(100_000):
             assert "s1.parquet" in run(*command).failed()

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaders.arrays import address
-from loaders.arrays.columns import Array, Ints
+from loaders.arrays.address import Form, Ranges
+from loaders.arrays.columns import Array
 from loaders.formats.tar.fast_scan import octal
 from loaders.formats.tar.walk import BLOCK
 
 _BYTE = np.dtype(np.uint8)
+_HEADER = Form("array", _BYTE, (BLOCK,))
 _NAME_BYTES = 100
 _OVERRIDES = (b"path=", b"size=", b"GNU.sparse.")
 
@@ -24,44 +25,46 @@ class Members:
     names: Array
     """Of each row's first member."""
     key_lengths: Array
-    spans: dict[str, tuple[Ints, Ints]]
-    """By extension, the addresses where each row's member starts and ends."""
+    bodies: dict[str, Ranges]
+    """By extension, the content of each row's member."""
 
     def keys(self) -> list[str]:
         pairs = zip(self.names.tolist(), self.key_lengths.tolist(), strict=True)
         return [name[:length].decode() for name, length in pairs]
 
 
-def find(starts: Ints, ends: Ints, enough: Collection[str], split_last: bool) -> Members | None:
+def find(records: Ranges, enough: Collection[str], split_last: bool) -> Members | None:
     """The rows' members, up to the last of those with the extensions in `enough`, if any."""
     found: Members | None = None
+    ends = records.lengths
+    starts = np.zeros_like(ends)
     while (starts < ends).any():
         if (starts + BLOCK > ends).any():
             return None
-        headers = address.copier(_BYTE, (BLOCK,))(starts, starts + BLOCK)
+        headers = np.asarray(records.within(starts, starts + BLOCK, _HEADER).copy())
         sizes, kind = octal(headers[:, 124:135]), headers[0, 156]
         odd = (headers[:, 156] ^ kind) | headers[:, 135] | headers[:, 345]
         if sizes is None or odd.any() or (starts + BLOCK + sizes > ends).any():
             return None
-        body = starts + BLOCK, starts + BLOCK + sizes
+        body = records.within(starts + BLOCK, starts + BLOCK + sizes)
         if kind == ord("0"):
             found = _with_member(found, headers, body, split_last)
-            if found is None or (enough and found.spans.keys() >= set(enough)):
+            if found is None or (enough and found.bodies.keys() >= set(enough)):
                 return found
-        elif kind != ord("x") or _overrides(*body):
+        elif kind != ord("x") or _overrides(body):
             return None
-        starts = body[1] + -sizes % BLOCK
+        starts = starts + BLOCK + sizes + -sizes % BLOCK
     return found
 
 
-def _overrides(starts: Ints, ends: Ints) -> bool:
+def _overrides(headers: Ranges) -> bool:
     """Whether these PAX headers may say more of the next member than its times and owner."""
-    records = b"".join(address.views_between(starts, ends))
+    records = b"".join(headers.copy())
     return any(word in records for word in _OVERRIDES)
 
 
 def _with_member(
-    found: Members | None, headers: Array, body: tuple[Ints, Ints], split_last: bool
+    found: Members | None, headers: Array, body: Ranges, split_last: bool
 ) -> Members | None:
     letters = np.ascontiguousarray(headers[:, :_NAME_BYTES])
     names = letters.view(f"S{_NAME_BYTES}").ravel()
@@ -79,12 +82,12 @@ def _with_member(
     suffix = names[0][found.key_lengths[0] :]
     extension = suffix[1:].decode().lower()
     if (
-        extension in ("", "key", *found.spans)
+        extension in ("", "key", *found.bodies)
         or "/" in extension
         or (split_last and "." in extension)
         or (lengths != found.key_lengths + len(suffix)).any()
         or not np.strings.endswith(names, suffix).all()
     ):
         return None
-    found.spans[extension] = body
+    found.bodies[extension] = body
     return found

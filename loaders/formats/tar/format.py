@@ -10,19 +10,27 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from loaders import settings
-from loaders.arrays import address
-from loaders.arrays.columns import Columns, Ints
+from loaders.arrays.address import Ranges
+from loaders.arrays.columns import Columns
 from loaders.arrays.names import JSON_FIELD
 from loaders.arrays.widen import from_python
 from loaders.errors import RowError, listed, reason
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File, record_batch, transposed
+from loaders.formats.base import (
+    Chunk,
+    Fields,
+    File,
+    Format,
+    Subset,
+    record_batch,
+    transposed,
+)
 from loaders.formats.tar import fast_rows, fast_scan, walk
 from loaders.formats.tar.walk import Member
 from loaders.formats.tensor import npy
@@ -30,7 +38,6 @@ from loaders.formats.tensor.arrays import native
 from loaders.formats.text import json_decode
 from loaders.media.sniff import IMAGE_SUFFIXES
 
-SUFFIXES: tuple[str, ...] = (".tar", ".tgz")
 TEXTS, LABELS = ("txt", "text", "transcript"), ("cls", "cls2")
 """The extensions of members that hold text, and a whole number."""
 
@@ -85,20 +92,20 @@ def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
 
 
 def parse_mapped(
-    starts: Ints, ends: Ints, fields: Collection[str], file: File, as_views: Collection[str]
+    records: Ranges, fields: Collection[str], file: File, as_views: Collection[str]
 ) -> Columns | None:
     inner = [name for name in fields if name.startswith(JSON_FIELD)]
     wanted = {*fields, *(["json"] if inner else [])} - {"key", *inner}
-    members = fast_rows.find(starts, ends, wanted, file.options.key_split == "last")
+    members = fast_rows.find(records, wanted, file.options.key_split == "last")
     if members is None:
         return None
     columns: dict[str, Any] = {"key": members.keys()} if "key" in fields else {}
-    for extension in wanted & members.spans.keys():
+    for extension in wanted & members.bodies.keys():
+        bodies = members.bodies[extension]
         if extension in as_views:
-            columns[extension] = address.views_between(*members.spans[extension])
+            columns[extension] = bodies.views()
         else:
-            bodies = address.strings_between(*members.spans[extension], text=False)
-            columns[extension] = [_decode(extension, body) for body in bodies]
+            columns[extension] = [_decode(extension, body) for body in bodies.copy()]
     objects = [value if type(value) is dict else {} for value in columns.get("json", ())]
     for name in inner if objects else ():
         key = name.removeprefix(JSON_FIELD)
@@ -247,3 +254,30 @@ def _add_member(
         settings.COLUMNS.check(len(names), f"The count of JSON keys in {file.path}")
         for name, column in transposed(objects, names).items():
             chunk.values[JSON_FIELD + name] = from_python(column)
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    for record, copy in zip(subset.records(), subset.copy_numbers(), strict=True):
+        if copy:  # WebDataset takes a key twice in a row for a fault.
+            key = parse(record, (), subset.file)["key"]
+            record = b"".join(
+                walk.pack(f"{key}_copy{copy}{m.name[len(key) :]}", walk.content(record, m))
+                for m in walk.walk(record)[0]
+            )
+        out.write(record)
+    out.write(bytes(2 * walk.BLOCK))
+
+
+FORMAT = Format(
+    name="tar",
+    suffixes=(".tar", ".tgz"),
+    magic=rb"(?=.{,256}\0).{257}ustar",
+    options=("key_split",),
+    cut=lambda options: "last dot" if options.key_split == "last" else "",
+    scan=scan,
+    batches=batches,
+    parse=parse,
+    by_offset=True,
+    parse_mapped=parse_mapped,
+    mirror=lambda subset: subset.as_file(_write),
+)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.columns import BFLOAT16, Array, tensor_to_arrow, without_bfloat16
-from loaders.formats.base import Chunk, Fields, File
+from loaders.formats.base import Chunk, Fields, File, Options, Subset
 
 _COPY_BYTES = 16 << 20
 
@@ -32,6 +32,17 @@ def single_array(file: File, array: Array) -> dict[str, Array]:
     return {names[0] if names else "tokens" if window else "data": array}
 
 
+def window_cut(options: Options) -> str:
+    return f"windows of {options.window}" if options.window else ""
+
+
+def take_rows(array: Any, subset: Subset) -> Any:
+    """Some rows of a file's one array or tensor. Windows are joined into a stream again."""
+    if not (window := subset.file.options.window):
+        return array[subset.rows]
+    return array[: len(array) // window * window].reshape(-1, window)[subset.rows].reshape(-1)
+
+
 def scan_arrays(file: File, arrays: Mapping[str, Array]) -> Iterator[Chunk]:
     """The scan of same-length arrays. Those that lie as Arrow wants them are read in place."""
     for name, array in arrays.items():
@@ -45,7 +56,7 @@ def scan_arrays(file: File, arrays: Mapping[str, Array]) -> Iterator[Chunk]:
     if file.layout.cached:
         file.layout.cache_bytes = sum(array.nbytes for array in arrays.values())
     for part in _slices(arrays):
-        values = {name: _plain_arrow(_indexable(array)) for name, array in part.items()}
+        values = {name: as_arrow(array) for name, array in part.items()}
         tensors = (name for name, array in part.items() if array.ndim > 1 and _is_tensor(array))
         rows = len(next(iter(part.values())))
         yield Chunk(rows, values, kinds=dict.fromkeys(tensors, "tensor"))
@@ -92,12 +103,12 @@ def _column(name: str, array: Array) -> tuple[pa.Field, pa.Array]:
     return pa.field(name, values.type), values
 
 
-def _indexable(array: Array) -> Array:
-    """The same values in a dtype that SQL has."""
+def as_arrow(array: Array) -> pa.Array:
+    """The same values in a type that Arrow and SQL have. Complex numbers become pairs."""
     if array.dtype.kind == "c":
         parts: Any = array
-        return np.stack([parts.real, parts.imag], axis=-1)
-    return np.asarray(without_bfloat16(array))
+        array = np.stack([parts.real, parts.imag], axis=-1)
+    return _plain_arrow(np.asarray(without_bfloat16(array)))
 
 
 def _plain_arrow(array: Array) -> pa.Array:

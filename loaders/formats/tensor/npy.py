@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from tokenize import TokenError
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,14 @@ from numpy.lib import format as npy_format
 
 from loaders.arrays.columns import Array
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File
-from loaders.formats.tensor.arrays import array_batches, scan_arrays, single_array
-
-SUFFIXES: tuple[str, ...] = (".npy",)
+from loaders.formats.base import Chunk, Fields, File, Format, Subset
+from loaders.formats.tensor.arrays import (
+    array_batches,
+    scan_arrays,
+    single_array,
+    take_rows,
+    window_cut,
+)
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -52,3 +57,20 @@ def _arrays(file: File) -> dict[str, Array]:
     if array.dtype.names and array.ndim:
         return {name: array[name] for name in array.dtype.names}
     return single_array(file, array)
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    np.save(out, take_rows(view(compression.map_content(subset.file.path)), subset))
+
+
+FORMAT = Format(
+    name="npy",
+    suffixes=(".npy",),
+    minor_suffixes=(".npy",),
+    magic=rb"\x93NUMPY",
+    options=("columns", "window"),
+    cut=window_cut,
+    scan=scan,
+    batches=batches,
+    mirror=lambda subset: subset.as_file(_write),
+)

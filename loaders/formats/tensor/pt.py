@@ -5,11 +5,10 @@ They are loaded with `weights_only`, so no code in them runs.
 
 import pickle
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator
 from errno import EINVAL
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +17,14 @@ from loaders import settings
 from loaders.arrays.columns import BFLOAT16, Array
 from loaders.errors import ShardcatError, listed, reason
 from loaders.formats import compression
-from loaders.formats.base import Chunk, Fields, File
-from loaders.formats.tensor.arrays import array_batches, scan_arrays, single_array
-
-SUFFIXES: tuple[str, ...] = (".pt", ".pth")
+from loaders.formats.base import Chunk, Fields, File, Format, Subset
+from loaders.formats.tensor.arrays import (
+    array_batches,
+    scan_arrays,
+    single_array,
+    take_rows,
+    window_cut,
+)
 
 _MOST_UNNAMED = 16
 
@@ -53,9 +56,8 @@ def _load(file: File) -> Any:
                 mappable = not any(member.compress_type for member in members)
             file.layout.cached |= not mappable
             content.seek(0)
-            with warnings.catch_warnings(action="ignore"):
-                source = f"/dev/fd/{content.fileno()}" if mappable else content
-                return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
+            source = f"/dev/fd/{content.fileno()}" if mappable else content
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
         except pickle.UnpicklingError as error:
             culprit = re.search(r"GLOBAL ([\w.]+)", str(error))
             raise file.bad(
@@ -128,3 +130,30 @@ def _as_array(file: File, what: str, value: Any) -> Array:
             f"holds {what} as {tensor.layout} {tensor.dtype}",
             "Save a dense tensor of a usual dtype.",
         ) from error
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    import torch
+
+    def taken(value: Any, top: bool) -> Any:
+        if isinstance(value, dict):
+            return {key: taken(item, False) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [taken(v, False) for v in value] if top else [value[r] for r in subset.rows]
+            return type(value)(items)
+        if not isinstance(value, torch.Tensor) or not value.ndim:
+            return value
+        return take_rows(value.detach(), subset) if top else value.detach()[subset.rows]
+
+    torch.save(taken(_load(subset.file), True), out)
+
+
+FORMAT = Format(
+    name="pt",
+    suffixes=(".pt", ".pth"),
+    options=("columns", "window"),
+    cut=window_cut,
+    scan=scan,
+    batches=batches,
+    mirror=lambda subset: subset.as_file(_write),
+)

@@ -10,7 +10,7 @@ from loaders import settings
 from loaders.arrays.columns import Ints
 from loaders.arrays.names import distinct
 from loaders.errors import unknown
-from loaders.formats.base import File
+from loaders.formats.base import File, Options
 
 NAME_THEM = "If it has no header, name its cells with --columns a,b,c."
 
@@ -21,6 +21,11 @@ def names_in(file: File, cells: Sequence[str]) -> list[str]:
     """The header's names, all different. A cell with none is `column_<place>`."""
     settings.COLUMNS.check(len(cells), f"The count of columns in {file.path}")
     return distinct([cell.strip() or f"column_{at}" for at, cell in enumerate(cells, 1)])
+
+
+def header_cut(options: Options) -> str:
+    """With --columns, the first line is a row."""
+    return "no header" if options.columns else ""
 
 
 def is_unnamed(name: str) -> bool:

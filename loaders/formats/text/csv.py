@@ -4,21 +4,30 @@ Python's strict reader cuts the rows, because Arrow's takes an unclosed quote in
 """
 
 import csv
+import importlib.util
 import io
 import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, islice
+from types import ModuleType
+from typing import BinaryIO
 
 import pyarrow as pa
 
 from loaders import settings
 from loaders.errors import listed
-from loaders.formats.base import Chunk, Fields, File, chunk_of, narrowed
-from loaders.formats.text.cells import NAME_THEM, check_names, decode_column, names_in, note_unnamed
+from loaders.formats.base import Chunk, Fields, File, Format, Subset, chunk_of, narrowed
+from loaders.formats.text.cells import (
+    NAME_THEM,
+    check_names,
+    decode_column,
+    header_cut,
+    names_in,
+    note_unnamed,
+)
 from loaders.formats.text.csv_types import CellTypes, convert
 from loaders.formats.text.lines import open_utf8
-
-SUFFIXES: tuple[str, ...] = (".csv",)
 
 _BATCH_ROWS = 8192
 _SEPARATORS = ",;\t|"
@@ -69,7 +78,6 @@ def _types(file: File) -> dict[str, str]:
 
 def _texts(file: File) -> Iterator[tuple[pa.RecordBatch, list[int], str]]:
     """Batches of cells as text, with their line numbers and the separator. At least one."""
-    csv.field_size_limit(max(csv.field_size_limit(), settings.LINE.value))
     lines = _lines(file)
     head = list(islice(lines, 20))
     separator = _separator(head)
@@ -123,18 +131,29 @@ def _is_spaced(head: list[str], separator: str) -> bool:
     return 0 < first.count(separator) == first.count(f"{separator} ")
 
 
+@cache
+def _own_csv(longest: int) -> ModuleType:
+    """A second instance of Python's reader, since its limit on a cell's size is process-wide."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.field_size_limit(longest)
+    return module
+
+
 def _rows(
     file: File, lines: Iterator[str], separator: str, spaced: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that has some content, with the line that it starts on."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    own = _own_csv(max(settings.LINE.value, settings.LINE.default))
+    reader = own.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     number = 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield number, cells
             number = reader.line_num + 1
-    except csv.Error as error:
+    except own.Error as error:
         raise file.bad(
             f"line {number:,} is not valid CSV ({error})",
             "Close its quotes, and double any quote inside a quoted cell.",
@@ -146,3 +165,24 @@ def _header(file: File, cells: list[str]) -> list[str]:
     if len(names) > 1 and sum(map(bool, names)) == 1 and names[0]:
         raise file.bad(f"starts with the title {names[0]!r}", "Remove the lines above the header.")
     return names_in(file, names)
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    for number, batch in enumerate(subset.batches()):
+        writer = csv.writer(text := io.StringIO())
+        if not number and not subset.file.options.columns:
+            writer.writerow(batch.schema.names)
+        writer.writerows(zip(*batch.to_pydict().values(), strict=True))
+        out.write(text.getvalue().encode())
+
+
+FORMAT = Format(
+    name="csv",
+    suffixes=(".csv",),
+    minor_suffixes=(".csv",),
+    options=("columns", "base64"),
+    cut=header_cut,
+    scan=scan,
+    batches=batches,
+    mirror=lambda subset: subset.as_file(_write),
+)

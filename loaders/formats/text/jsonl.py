@@ -5,6 +5,7 @@ Each object is a row. Any other value is a row with the single field `value`.
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import msgspec
@@ -14,12 +15,10 @@ import pyarrow as pa
 from loaders import settings
 from loaders.arrays.widen import from_python
 from loaders.errors import RowError, reason
-from loaders.formats.base import Chunk, Fields, File, record_batch, transposed
+from loaders.formats.base import Chunk, Fields, File, Format, Subset, record_batch, transposed
 from loaders.formats.compression import split_name
 from loaders.formats.text import json_decode
-from loaders.formats.text.lines import Lines, open_utf8, read_lines
-
-SUFFIXES: tuple[str, ...] = (".jsonl", ".ndjson", ".json", ".jsonlines")
+from loaders.formats.text.lines import Lines, first_text, open_utf8, read_lines
 
 _ARRAY_ROWS = 4096
 
@@ -107,3 +106,26 @@ def _array_items(file: File) -> list[Any] | None:
         raise settings.NESTING.refusal(f"The nesting of {file.path}") from None
     except ValueError as error:
         raise file.bad(f"starts as a JSON array but is not one ({reason(error)})") from error
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    first = next(replace(subset, rows=np.zeros(1, np.int64)).records(), b"").lstrip()
+    head = first_text(subset.file)
+    if head.startswith(b"[") and not head.startswith(first[: len(head)] or b"\0"):
+        out.write(b"[\n" + b",\n".join(subset.records()) + b"\n]\n")
+        return
+    for batch in filter(len, subset.batches()):
+        out.write(b"".join(record + b"\n" for record in batch[0].to_pylist()))
+
+
+FORMAT = Format(
+    name="jsonl",
+    suffixes=(".jsonl", ".ndjson", ".json", ".jsonlines"),
+    minor_suffixes=(".json",),
+    guess=lambda path, head: head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")),
+    scan=scan,
+    batches=batches,
+    parse=parse,
+    by_offset=True,
+    mirror=lambda subset: subset.as_file(_write),
+)

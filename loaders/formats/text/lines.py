@@ -107,3 +107,9 @@ def _through_cr(stream: BinaryIO, most: int) -> bytes:
 
 def _peek(stream: BinaryIO) -> bytes:
     return cast(io.BufferedReader, stream).peek()
+
+
+def first_text(file: File) -> bytes:
+    """The start of the file, past any white space."""
+    with open_utf8(file) as (stream, _):
+        return stream.read(1 << 16).lstrip()

@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from operator import methodcaller
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -12,19 +14,18 @@ import pyarrow as pa
 from loaders import settings, storage
 from loaders.arrays.columns import Ints
 from loaders.errors import listed
-from loaders.formats.base import Chunk, Fields, File, record_batch
+from loaders.formats.base import Chunk, Fields, File, Format, Outputs, Subset, record_batch
 from loaders.formats.text.cells import (
     NAME_THEM,
     check_names,
     decode,
     decode_column,
+    header_cut,
     is_unnamed,
     names_in,
     note_unnamed,
 )
-from loaders.formats.text.lines import Lines, read_lines
-
-SUFFIXES: tuple[str, ...] = (".tsv", ".tab")
+from loaders.formats.text.lines import Lines, first_text, read_lines
 
 _LONGEST_NAME = 200
 _QUOTED = re.compile(rb'"(?:[^"]|"")*+"')
@@ -191,3 +192,38 @@ def _compare_with_claims(file: File, offsets: Ints) -> None:
         file.warnings.append(
             f"{file.path} has {len(offsets):,} rows, not the {int(named[1]):,} in its name."
         )
+
+
+def _mirror(subset: Subset) -> Outputs:
+    files = subset.as_file(_write)
+    if storage.exists(f"{os.path.splitext(subset.file.path)[0]}.lineidx"):
+        files[f"{os.path.splitext(subset.name)[0]}.lineidx"] = partial(_write_line_index, subset)
+    return files
+
+
+def _header_line(file: File) -> bytes:
+    return b"" if file.options.columns else first_text(file).partition(b"\n")[0] + b"\n"
+
+
+def _write(subset: Subset, out: BinaryIO) -> None:
+    out.write(_header_line(subset.file))
+    for record in subset.records():
+        out.write(record + b"\n")
+
+
+def _write_line_index(subset: Subset, target: Path) -> None:
+    sizes = [len(_header_line(subset.file)), *(len(record) + 1 for record in subset.records())]
+    target.write_text("".join(f"{offset}\n" for offset in np.cumsum(sizes)[:-1]))
+
+
+FORMAT = Format(
+    name="tsv",
+    suffixes=(".tsv", ".tab"),
+    options=("columns", "base64"),
+    cut=header_cut,
+    scan=scan,
+    batches=batches,
+    parse=parse,
+    by_offset=True,
+    mirror=_mirror,
+)

@@ -6,7 +6,7 @@ from PIL import Image
 
 from loaders import Loader, ShardcatError
 from loaders.feed.gpu_jpeg import Encoded, JpegStage, LeaveJpegs
-from loaders.media.images import Decoder
+from loaders.media.images import Images
 from tests.support import dataset_of, image_bytes, pixels, write_parquet, write_tar
 
 
@@ -42,7 +42,7 @@ def test_stages_give_the_pixels_of_the_cpu_path(size):
     column = [value if type(value) is Encoded else torch.from_numpy(value) for value in begun]
     found = JpegStage(size)({"image": column}, torch.device("cpu"))["image"]
     assert found.is_contiguous(memory_format=torch.channels_last)
-    assert_close(found, torch.from_numpy(Decoder("tensor", size).decode(pictures(), str)))
+    assert_close(found, torch.from_numpy(Images("tensor", size).decode(pictures(), str)))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -163,8 +163,9 @@ def test_tar_rows_parsed_together_agree_with_rows_parsed_alone():
         Path("s.tar").write_bytes(data := plain_archive(names, mtime, b"x" * 300 * len(keys[0])))
         file = File("s.tar", Options(key_split=key_split))
         for starts, lengths in filter(None, (chunk.spans for chunk in format.scan(file))):
-            base = address.address_of(pa.py_buffer(data)) + starts
-            together = format.parse_mapped(base, base + lengths, fields, file, ["jpg"])
+            (maps := address.Maps()).put(0, pa.py_buffer(data))
+            records = maps.ranges(0 * starts, starts, starts + lengths)
+            together = format.parse_mapped(records, fields, file, ["jpg"])
             taken.append(together is not None)
             for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
                 alone = format.parse(data[start : start + length], fields, file)

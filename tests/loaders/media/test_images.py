@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from loaders import Loader, ShardcatError
 from loaders.media import jpeg
-from loaders.media.images import Decoder
+from loaders.media.images import Images
 from tests.support import dataset_of, image_bytes, pixels, read_all, write_parquet, write_tar
 
 
@@ -144,7 +144,7 @@ def test_jpeg_header_agrees_with_pillow(mode, progressive):
 
 def test_room_for_a_batch_is_taken_only_when_its_images_agree_in_size():
     asked = []
-    decoder = Decoder("tensor", None, lambda shape: asked.append(shape) or np.empty(shape, "u1"))
+    decoder = Images("tensor", None, lambda shape: asked.append(shape) or np.empty(shape, "u1"))
     large, small = (image_bytes(pixels(0, side, side), "JPEG") for side in (64, 8))
     assert [image.shape[1] for image in decoder.decode([large, small, small], str)] == [64, 8, 8]
     assert decoder.decode([small, image_bytes(pixels(0, 8, 8))], str).shape == (2, 3, 8, 8)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loaders.read import local
+from loaders.read import source
 from tests.support import dataset_of, limited, write_arrow, write_jsonl, write_parquet, write_tar
 
 WRITERS = (
@@ -41,7 +41,7 @@ def test_2000_shards_with_256_descriptors(cat, few_descriptors):
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts Linux's maps")
 def test_maps_stay_under_their_bound(cat, monkeypatch, tmp_path):
-    monkeypatch.setattr(local, "MOST_MAPS", 0)  # Each of the four formats still gets 64.
+    monkeypatch.setattr(source, "MOST_MAPS", 0)  # Each of the four formats still gets 64.
     write_shards(400)
     cat.build("data", workers=1)
     cat.annotate("data", function=lambda batch: batch["cls"], as_="copy", workers=1)

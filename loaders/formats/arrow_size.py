@@ -1,0 +1,50 @@
+"""What compressed Arrow batches will take in memory, which pyarrow tells only by allocating it."""
+
+import struct
+from contextlib import suppress
+
+import pyarrow as pa
+
+# Places of fields in the flatbuffer tables of Arrow's Message.fbs.
+_MESSAGE_HEADER, _DICTIONARY_DATA, _BATCH_BUFFERS, _BATCH_COMPRESSION = 2, 1, 2, 3
+
+
+def declared_size(content: pa.Buffer) -> int:
+    """The sum of the sizes that compressed buffers claim. Damage is left for pyarrow to report."""
+    start, total = 0, 0
+    if content[:6].to_pybytes() == b"ARROW1":
+        padding = content[8:72].to_pybytes()
+        start = 8 + (len(padding) - len(padding.lstrip(b"\0"))) // 8 * 8
+    with suppress(pa.ArrowException, OSError, struct.error):
+        for message in pa.ipc.MessageReader.open_stream(content[start:]):
+            if message.type == "schema":
+                continue
+            if (size := _message_size(message)) is not None:
+                total += size
+            elif message.type == "record batch" and not total:
+                break  # A writer compresses all of its batches, or none.
+    return total
+
+
+def _message_size(message: pa.Message) -> int | None:
+    data = message.metadata.to_pybytes()
+    batch = _field(data, _number("<I", data, 0), _MESSAGE_HEADER)
+    if batch and message.type == "dictionary":
+        batch = _field(data, batch, _DICTIONARY_DATA)
+    if not batch or not _field(data, batch, _BATCH_COMPRESSION):
+        return None
+    if not (vector := _field(data, batch, _BATCH_BUFFERS)) or (body := message.body) is None:
+        return 0
+    buffers = struct.iter_unpack("<qq", data[vector + 4 :][: 16 * _number("<I", data, vector)])
+    return sum(max(_number("<q", body, offset), 0) for offset, length in buffers if length >= 8)
+
+
+def _field(data: bytes, table: int, place: int) -> int:
+    """Where the table or vector in a table's field starts, or 0 if the field is absent."""
+    slots, slot = table - _number("<i", data, table), 4 + 2 * place
+    offset = _number("<H", data, slots + slot) if slot < _number("<H", data, slots) else 0
+    return offset and table + offset + _number("<I", data, table + offset)
+
+
+def _number(code: str, data: bytes, at: int) -> int:
+    return int(struct.unpack_from(code, data, at)[0])
