@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 import pyarrow as pa
 
-from catalog.annotate.recipes import choose_recipe
+from catalog.annotate.annotators import choose_annotator
 from catalog.annotate.run import AnnotateReport, annotate
 from catalog.build.commit import remove_dataset
 from catalog.build.request import Request
@@ -152,9 +152,9 @@ class Catalog:
 
         `function` maps a RecordBatch to a dict of columns. A class is made once in each worker.
         """
-        recipe = choose_recipe(count_tokens, tokenizer, hash, image_info, function, join, on, as_)
+        annotator = choose_annotator(locals())
         return annotate(
-            self.path, dataset, recipe, batch_size, redo, cluster_or_workers(ray, workers, gpus)
+            self.path, dataset, annotator, batch_size, redo, cluster_or_workers(ray, workers, gpus)
         )
 
     def drop(self, dataset: str) -> None:

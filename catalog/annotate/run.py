@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from catalog.annotate.recipes import Recipe
+from catalog.annotate.annotators.base import Annotator
 from catalog.annotate.worker import Job, annotate_shard, forget_function
 from catalog.build import commit
 from catalog.build.autosave import saving
@@ -36,53 +36,63 @@ class AnnotateReport:
 
 
 def annotate(
-    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: Cluster | int | None
+    db: Path,
+    name: str,
+    annotator: Annotator,
+    batch_size: int,
+    redo: bool,
+    workers: Cluster | int | None,
 ) -> AnnotateReport:
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
-    with locks.claim(db, f"the annotation {recipe.part!r} of {name!r}"):
+    with locks.claim(db, f"the annotation {annotator.name!r} of {name!r}"):
         try:
-            return _annotate(db, name, recipe, batch_size, redo, workers)
+            return _annotate(db, name, annotator, batch_size, redo, workers)
         finally:
             forget_function()
 
 
 def _annotate(
-    db: Path, name: str, recipe: Recipe, batch_size: int, redo: bool, workers: Cluster | int | None
+    db: Path,
+    name: str,
+    annotator: Annotator,
+    batch_size: int,
+    redo: bool,
+    workers: Cluster | int | None,
 ) -> AnnotateReport:
     with open_catalog(db) as connection:
         dataset = records.load_dataset(connection, db, name)
-        versions = _versions(connection, dataset, recipe.part)
+        versions = _versions(connection, dataset, annotator.name)
         shards = [s for s in records.load_shards(connection, {name: dataset}) if s.rows]
         catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
-    _check(dataset, recipe, shards)
-    version = _choose_version(recipe, next(iter(versions), ""), redo)
-    resumed, own = version in versions, _own(dataset, recipe.part)
+    _check(dataset, annotator, shards)
+    version = _choose_version(annotator, next(iter(versions), ""), redo)
+    resumed, own = version in versions, _own(dataset, annotator.name)
     root = dataset.roots.get(annotation_root(dataset)) or Root(
         annotation_root(dataset), name, f"{db}.annotations", ""
     )
     run, decided = uuid.uuid4().hex, dict(dataset.settings.payload)
     decided |= {c.field: c.payload for c in own if resumed and c.payload is not None}
-    todo = [shard for shard in shards if not (resumed and _keep_result(shard, recipe.part))]
+    todo = [shard for shard in shards if not (resumed and _keep_result(shard, annotator.name))]
     ids = {shard.name: shard.id for shard in todo}
     report = AnnotateReport(name, [column.name for column in own], 0, len(shards) - len(todo))
 
     def job(shard: Shard) -> Job:
         relative = (
-            f"{dataset.id}/{storage.digest(catalog_id, recipe.part, version)}/{shard.id}.arrows"
+            f"{dataset.id}/{storage.digest(catalog_id, annotator.name, version)}/{shard.id}.arrows"
         )
         # An annotation that is being replaced is no input to its successor.
-        inputs = [column for column in shard.dataset.columns if column.part != recipe.part]
+        inputs = [column for column in shard.dataset.columns if column.part != annotator.name]
         shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
         place = Place(f"{root.path}/{relative}", root.name, relative)
-        return Job(run, recipe, batch_size, shard, place, dict(decided))
+        return Job(run, annotator, batch_size, shard, place, dict(decided))
 
     def save(scans: list[ShardScan]) -> None:
         if scans:
-            report.columns = _commit(db, name, root, recipe.part, version, scans, ids)
+            report.columns = _commit(db, name, root, annotator.name, version, scans, ids)
 
     size = sum(shard.entries[""].stamp.size for shard in todo)
-    count = 1 if recipe.in_process else choose_workers(workers, len(todo), size)
+    count = 1 if annotator.IN_PROCESS else choose_workers(workers, len(todo), size)
     empty = 0
     with (
         closing(map_shards(annotate_shard, map(job, todo), count)) as scans,
@@ -98,8 +108,8 @@ def _annotate(
             report.annotated += 1
             empty += min(found.values.null_count for found in scan.fields().values())
             step()
-    if empty and recipe.in_process:
-        log.warning("The file has no value for %s; they hold NULL.", plural(empty, "row"))
+    if empty and annotator.NULL_WARNING:
+        log.warning(annotator.NULL_WARNING, plural(empty, "row"))
     return report
 
 
@@ -112,33 +122,31 @@ def _versions(connection: Connection, dataset: Dataset, part: str) -> list[str]:
     return [version for (version,) in connection.execute(sql, [part, dataset.id]).fetchall()]
 
 
-def _choose_version(recipe: Recipe, current: str, redo: bool) -> str:
-    """The recipe's text, then `#` and a mark that keeps its files apart from other versions'."""
+def _choose_version(annotator: Annotator, current: str, redo: bool) -> str:
+    """The identity, then `#` and a mark that keeps its files apart from other versions'."""
     text = current.rpartition("#")[0]
     if redo:
-        return f"{recipe.text}#{uuid.uuid4().hex}"
-    if text == recipe.text:
+        return f"{annotator.identity}#{uuid.uuid4().hex}"
+    if text == annotator.identity:
         return current
     if current:
-        log.warning("Replacing %r, which was the %s. --as keeps both.", recipe.part, text)
+        log.warning("Replacing %r, which was the %s. --as keeps both.", annotator.name, text)
     # Not random, so that a rerun finds the files of a run that was killed before any commit.
-    return f"{recipe.text}#{storage.digest(current)}"
+    return f"{annotator.identity}#{storage.digest(current)}"
 
 
 def _own(dataset: Dataset, part: str) -> list[records.Column]:
     return [column for column in dataset.columns if column.part == part]
 
 
-def _check(dataset: Dataset, recipe: Recipe, shards: list[Shard]) -> None:
-    single = recipe.prefix == recipe.part and recipe.inputs and not recipe.in_process
-    taken = dataset.column(recipe.part) if single else None
-    if recipe.part in dataset.settings.sidecars or (taken and taken.part != recipe.part):
+def _check(dataset: Dataset, annotator: Annotator, shards: list[Shard]) -> None:
+    if annotator.name in dataset.settings.sidecars:
         raise ShardcatError(
-            f"The dataset {dataset.name!r} already has a column {recipe.part!r}. "
+            f"The dataset {dataset.name!r} already has a column {annotator.name!r}. "
             "Name the annotation with --as."
         )
-    names = ["sample_id", *(c.name for c in dataset.columns if c.part != recipe.part)]
-    missing = [name for name in recipe.inputs or () if name not in names]
+    names = ["sample_id", *(c.name for c in dataset.columns if c.part != annotator.name)]
+    missing = [name for name in annotator.inputs or () if name not in names]
     if missing and shards and shards[0].dataset.unscanned:
         names = next(shards[0].batches(None, 256)).schema.names
     for name in missing:

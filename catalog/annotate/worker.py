@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from catalog.annotate.recipes import BatchFunction, Recipe
+from catalog.annotate.annotators.base import Annotator, BatchFunction
 from catalog.annotate.results import named_columns, one_table
 from catalog.build.index_file import index_file
 from catalog.build.scan import PartScan, Place, ShardScan
@@ -23,7 +23,7 @@ from loaders.storage.atomic import publish
 class Job:
     run: str
     """Tells this run's function from one that an earlier run left in the process."""
-    recipe: Recipe
+    annotator: Annotator
     batch_size: int
     shard: Shard
     place: Place
@@ -51,29 +51,31 @@ def annotate_shard(job: Job) -> ShardScan:
     file = File(path, Options())
     index = index_file(file, "arrow", job.payload.get)
     part = PartScan(job.place, storage.stamp(path), "arrow", file.layout, index)
-    return ShardScan(job.shard.name, job.shard.rows, parts={job.recipe.part: part})
+    return ShardScan(job.shard.name, job.shard.rows, parts={job.annotator.name: part})
 
 
 def _compute(job: Job) -> pa.Table:
     shard, results, row = job.shard, [], 0
     if job.run not in _made:
         try:
-            _made[job.run] = job.recipe.make()
+            _made[job.run] = job.annotator.start()
         except ShardcatError:
             raise
         except Exception as error:
-            raise ShardcatError(f"Setting up the {job.recipe.text} {_raised(error)}") from error
+            raise ShardcatError(
+                f"Setting up the {job.annotator.identity} {_raised(error)}"
+            ) from error
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
-    for batch in shard.batches(job.recipe.inputs, job.batch_size):
+    for batch in shard.batches(job.annotator.inputs, job.batch_size):
         where = f"{shard.path} rows {row:,} to {row + batch.num_rows - 1:,}"
         try:
             result = _made[job.run](batch.replace_schema_metadata(notes))
-            results.append(named_columns(result, job.recipe.prefix, batch.num_rows))
+            results.append(named_columns(result, job.annotator.prefix, batch.num_rows))
             _check_names(results[-1], shard, batch)
         except ShardcatError as error:
             raise type(error)(f"{where}: {error}") from error
         except Exception as error:
-            raise RowError(f"{where}: the {job.recipe.text} {_raised(error)}") from error
+            raise RowError(f"{where}: the {job.annotator.identity} {_raised(error)}") from error
         row += batch.num_rows
     try:
         return one_table(results)

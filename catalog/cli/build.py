@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from catalog.annotate.annotators import FLAGS
 from catalog.api import Catalog
 from catalog.cli import options
 from catalog.cli.terminal import say
@@ -64,15 +65,16 @@ def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
     )
 
 
+def _annotator_flags(command: options.Command) -> options.Command:
+    for flag in reversed(FLAGS.values()):
+        option = click.option(str(flag), metavar=flag.metavar, type=flag.type, help=flag.help)
+        command = option(command)
+    return command
+
+
 @click.command()
 @click.argument("dataset")
-@click.option("--count-tokens", metavar="COL", help="Count this text's tokens, as `tokens`.")
-@click.option("--tokenizer", metavar="NAME", help="A Hugging Face model, or a tokenizer.json.")
-@click.option("--hash", metavar="COL", help="SHA-256 of this column, as COL_hash.")
-@click.option("--image-info", metavar="COL", help="COL_width, COL_height and COL_valid.")
-@click.option("--function", metavar="MODULE:NAME", help="Your function or class of a RecordBatch.")
-@click.option("--join", metavar="FILE", help="Take columns from a Parquet, CSV or JSONL file.")
-@click.option("--on", metavar="KEY", help="The column to join on, or COL=FILE_COL.")
+@_annotator_flags
 @click.option(
     "--as", "as_", metavar="NAME", help="The new column's name, or the prefix of several."
 )

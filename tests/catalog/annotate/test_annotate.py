@@ -280,6 +280,11 @@ def test_mistakes_are_named_and_leave_no_column(cat, numbers):
         ({"hash": "txet"}, "Did you mean 'text'"),
         ({"image_info": "text"}, "encoded image"),
         ({}, "Give one of"),
+        ({"hash": "text", "image_info": "text"}, "Give one of"),
+        ({"count_tokens": "text"}, "--count-tokens and --tokenizer go together"),
+        ({"hash": "text", "on": "n"}, "--on does not go with --hash"),
+        ({"hash": "text", "as_": "n"}, "already has a column 'n'"),
+        ({"function": "scorer"}, "Give MODULE:NAME"),
     ):
         with pytest.raises(ShardcatError, match=message):
             cat.annotate("data", **options)

@@ -1,0 +1,35 @@
+"""`--hash`: SHA-256 in hex, which for text and bytes is what DuckDB's `sha256()` gives."""
+
+import hashlib
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from loaders.arrays.columns import is_text
+
+
+class Hash(Annotator):
+    FLAGS = (Flag("hash", "COL", "SHA-256 of this column, as COL_hash."),)
+
+    def __init__(self, as_: str | None, hash: str) -> None:
+        self.name = self.prefix = as_ or f"{hash}_hash"
+        self.identity, self.inputs, self._column = f"sha256 of {hash}", [hash], hash
+
+    def start(self) -> BatchFunction:
+        return self._digests
+
+    def _digests(self, batch: pa.RecordBatch) -> pa.Array:
+        values = batch[self._column]
+        contents = (values.cast(pa.large_binary()) if is_text(values.type) else values).to_pylist()
+        digests = [c if c is None else hashlib.sha256(_bytes(c)).hexdigest() for c in contents]
+        return pa.array(digests, pa.string())
+
+
+def _bytes(value: Any) -> bytes:
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+        value = value["bytes"]
+    if isinstance(value, bytes | str):
+        return value.encode() if isinstance(value, str) else value
+    return json.dumps(value, separators=(",", ":"), sort_keys=True, default=str).encode()

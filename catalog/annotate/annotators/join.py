@@ -1,0 +1,55 @@
+"""`--join`: the other columns of a file's row with the same key, or nulls."""
+
+import os
+
+import pyarrow as pa
+
+from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from catalog.query.attach import read_table
+from loaders import formats, storage
+from loaders.errors import ShardcatError, unknown
+from loaders.formats.compression import split_name
+
+
+class Join(Annotator):
+    FLAGS = (
+        Flag("join", "FILE", "Take columns from a Parquet, CSV or JSONL file."),
+        Flag("on", "KEY", "The column to join on, or COL=FILE_COL."),
+    )
+    IN_PROCESS = True
+    NULL_WARNING = "The file has no value for %s; they hold NULL."
+
+    def __init__(self, as_: str | None, join: str | os.PathLike[str], on: str) -> None:
+        self._path = path = os.path.abspath(join)
+        if not os.path.isfile(path):
+            raise ShardcatError(f"There is no file {path} to join. Check the path.")
+        column, _, key = on.partition("=")
+        self.name, self.prefix, self.inputs = as_ or split_name(path)[0], as_, [column]
+        self.identity = f"join on {on} with {storage.stamp(path).hash}"
+        self._column, self._key = column, key or column
+
+    def start(self) -> BatchFunction:
+        path, key = self._path, self._key
+        table = read_table(path, formats.detect(path))
+        if key not in table.schema.names:
+            raise unknown("column", key, path, table.schema.names)
+        if table.num_columns == 1:
+            raise ShardcatError(f"{path} has no column besides {key!r}. There is nothing to join.")
+        rows: dict[str | None, int] = {}
+        for row, value in enumerate(_keys(table[key])):
+            if value is not None and rows.setdefault(value, row) != row:
+                raise ShardcatError(
+                    f"{path} has the {key} {value!r} in rows {rows[value] + 1:,} and "
+                    f"{row + 1:,}. Keep one row for each key."
+                )
+
+        def look_up(batch: pa.RecordBatch) -> pa.Table:
+            found = pa.array(map(rows.get, _keys(batch[self._column])), pa.int64())
+            return table.drop_columns([key]).take(found)
+
+        return look_up
+
+
+def _keys(values: pa.Array) -> list[str | None]:
+    """As text, since a CSV cannot say whether its 17 is a number or a name."""
+    return [None if value is None else str(value) for value in values.to_pylist()]
