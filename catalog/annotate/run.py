@@ -1,11 +1,12 @@
-"""Find the shards that lack an annotation, compute it, and commit as results arrive."""
+"""Find the shards whose annotation is missing or stale, compute it, and commit as it arrives."""
 
 import uuid
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from catalog.annotate.annotators.base import Annotator
+from catalog.annotate.annotators.base import ATTRIBUTES, Annotator
+from catalog.annotate.inputs import dependents, is_stale
 from catalog.annotate.worker import Job, annotate_shard, forget_function
 from catalog.build import commit
 from catalog.build.autosave import saving
@@ -14,11 +15,12 @@ from catalog.build.scan import Place, ShardScan
 from catalog.db import locks, records
 from catalog.db.connection import Connection, open_catalog, scalar, transaction
 from catalog.db.records import Dataset
+from catalog.db.sqltext import script
 from catalog.jobs.cluster import Cluster
 from catalog.jobs.pool import choose_workers, map_shards
 from catalog.jobs.progress import log, progress_bar, warn_all
 from loaders import storage
-from loaders.errors import ShardcatError, UnreadableError, UsageError, unknown
+from loaders.errors import ShardcatError, UnreadableError, UsageError, listed, unknown
 from loaders.read.sequential import Shard
 from loaders.storage.cache import Cache
 from loaders.storage.roots import Root
@@ -66,30 +68,34 @@ def _annotate(
         shards = [s for s in records.load_shards(connection, {name: dataset}) if s.rows]
         catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
     _check(dataset, annotator, shards)
-    version = _choose_version(annotator, next(iter(versions), ""), redo)
-    resumed, own = version in versions, _own(dataset, annotator.name)
+    part, current = annotator.name, next(iter(versions), "")
+    if ATTRIBUTES in annotator.identity and not redo:
+        current = _adopt(db, dataset, annotator, current)
+    stale = {s.id for s in shards if part in s.entries and is_stale(s, part, annotator.inputs)}
+    # With no result to keep it starts afresh, so that old types do not widen the new ones.
+    all_stale = all(shard.id in stale for shard in shards if part in shard.entries)
+    version = _choose_version(annotator, current, redo, all_stale)
+    resumed, own, readers = version == current, _own(dataset, part), dependents(shards, part)
     root = dataset.roots.get(annotation_root(dataset)) or Root(
         annotation_root(dataset), name, f"{db}.annotations", ""
     )
     run, decided = uuid.uuid4().hex, dict(dataset.settings.payload)
     decided |= {c.field: c.payload for c in own if resumed and c.payload is not None}
-    todo = [shard for shard in shards if not (resumed and _keep_result(shard, annotator.name))]
+    todo = [s for s in shards if not (resumed and _keep_result(s, part) and s.id not in stale)]
     ids = {shard.name: shard.id for shard in todo}
     report = AnnotateReport(name, [column.name for column in own], 0, len(shards) - len(todo))
 
     def job(shard: Shard) -> Job:
-        relative = (
-            f"{dataset.id}/{storage.digest(catalog_id, annotator.name, version)}/{shard.id}.arrows"
-        )
+        relative = f"{dataset.id}/{storage.digest(catalog_id, part, version)}"
         # An annotation that is being replaced is no input to its successor.
-        inputs = [column for column in shard.dataset.columns if column.part != annotator.name]
+        inputs = [column for column in shard.dataset.columns if column.part != part]
         shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
-        place = Place(f"{root.path}/{relative}", root.name, relative)
-        return Job(run, annotator, batch_size, shard, place, dict(decided))
+        folder = Place(f"{root.path}/{relative}", root.name, relative)
+        return Job(run, annotator, batch_size, shard, folder, dict(decided), readers)
 
     def save(scans: list[ShardScan]) -> None:
         if scans:
-            report.columns = _commit(db, name, root, annotator.name, version, scans, ids)
+            report.columns = _commit(db, name, root, part, version, scans, ids)
 
     size = sum(shard.entries[""].stamp.size for shard in todo)
     count = 1 if annotator.IN_PROCESS else choose_workers(workers, len(todo), size)
@@ -110,6 +116,8 @@ def _annotate(
             step()
     if empty and annotator.NULL_WARNING:
         log.warning(annotator.NULL_WARNING, plural(empty, "row"))
+    if readers and (stale or not resumed):
+        log.warning("Annotate again what was computed from %r: %s.", part, listed(sorted(readers)))
     return report
 
 
@@ -122,14 +130,25 @@ def _versions(connection: Connection, dataset: Dataset, part: str) -> list[str]:
     return [version for (version,) in connection.execute(sql, [part, dataset.id]).fetchall()]
 
 
-def _choose_version(annotator: Annotator, current: str, redo: bool) -> str:
+def _adopt(db: Path, dataset: Dataset, annotator: Annotator, current: str) -> str:
+    """Take a version that has no record of attributes to be from the present ones."""
+    text, _, mark = current.rpartition("#")
+    if text != annotator.identity.rpartition(ATTRIBUTES)[0]:
+        return current
+    version = f"{annotator.identity}#{mark}"
+    with transaction(db) as connection:
+        connection.execute(script("rename_version"), [version, annotator.name, current, dataset.id])
+    return version
+
+
+def _choose_version(annotator: Annotator, current: str, redo: bool, afresh: bool) -> str:
     """The identity, then `#` and a mark that keeps its files apart from other versions'."""
     text = current.rpartition("#")[0]
     if redo:
         return f"{annotator.identity}#{uuid.uuid4().hex}"
-    if text == annotator.identity:
+    if text == annotator.identity and not afresh:
         return current
-    if current:
+    if current and text != annotator.identity:
         log.warning("Replacing %r, which was the %s. --as keeps both.", annotator.name, text)
     # Not random, so that a rerun finds the files of a run that was killed before any commit.
     return f"{annotator.identity}#{storage.digest(current)}"

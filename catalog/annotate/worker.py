@@ -1,15 +1,20 @@
 """Annotate one shard. It touches no database, so it can run anywhere."""
 
+import json
 import os
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
 
-from catalog.annotate.annotators.base import Annotator, BatchFunction
+from catalog.annotate.annotators.base import Annotator
+from catalog.annotate.inputs import Signatures, output_digests, signatures
 from catalog.annotate.results import named_columns, one_table
+from catalog.annotate.watch import Watcher
 from catalog.build.index_file import index_file
 from catalog.build.scan import PartScan, Place, ShardScan
 from loaders import storage
@@ -26,11 +31,14 @@ class Job:
     annotator: Annotator
     batch_size: int
     shard: Shard
-    place: Place
+    folder: Place
     payload: dict[str, bool]
+    dependents: set[str]
+    """The annotations that were computed from this one."""
 
 
-_made: dict[str, BatchFunction] = {}
+_INPUTS = b"shardcat.inputs"
+_made: dict[str, Watcher] = {}
 
 
 def forget_function() -> None:
@@ -39,7 +47,8 @@ def forget_function() -> None:
 
 def annotate_shard(job: Job) -> ShardScan:
     """Write the shard's sidecar, unless an interrupted run did, and index it."""
-    path = job.place.path
+    place = _place(job)
+    path = place.path
     if not os.path.exists(path):
         table = _compute(job)
         with (
@@ -50,15 +59,38 @@ def annotate_shard(job: Job) -> ShardScan:
             writer.write_table(table.combine_chunks())
     file = File(path, Options())
     index = index_file(file, "arrow", job.payload.get)
-    part = PartScan(job.place, storage.stamp(path), "arrow", file.layout, index)
+    with storage.reading(path, "arrow"):
+        table = pa.ipc.open_stream(storage.map_file(path)).read_all()
+    file.layout.extra |= {"inputs": _inputs_of(table.schema), "outputs": output_digests(table)}
+    part = PartScan(place, storage.stamp(path), "arrow", file.layout, index)
     return ShardScan(job.shard.name, job.shard.rows, parts={job.annotator.name: part})
+
+
+def _place(job: Job) -> Place:
+    """A result from the present inputs, or else a free name. Manifests may need the others."""
+    now, folder = signatures(job.shard), job.folder
+    declared = now.keys() & (job.annotator.inputs or ())
+    for number in count():
+        name = f"{job.shard.id}-{number}.arrows" if number else f"{job.shard.id}.arrows"
+        if not os.path.exists(path := f"{folder.path}/{name}"):
+            break
+        with suppress(OSError, ValueError), pa.OSFile(path) as file:
+            inputs = _inputs_of(pa.ipc.open_stream(file).schema)
+            if inputs.items() <= now.items() and declared <= inputs.keys():
+                break
+    return Place(path, folder.root, f"{folder.relative}/{name}")
+
+
+def _inputs_of(schema: pa.Schema) -> Signatures:
+    """A file has its own record, since a run may be killed before the catalog hears of it."""
+    return dict(json.loads((schema.metadata or {}).get(_INPUTS, "{}")))
 
 
 def _compute(job: Job) -> pa.Table:
     shard, results, row = job.shard, [], 0
     if job.run not in _made:
         try:
-            _made[job.run] = job.annotator.start()
+            _made[job.run] = Watcher(job.annotator.start())
         except ShardcatError:
             raise
         except Exception as error:
@@ -66,10 +98,12 @@ def _compute(job: Job) -> pa.Table:
                 f"Setting up the {job.annotator.identity} {_raised(error)}"
             ) from error
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
+    watcher = _made[job.run]
+    watcher.forget()
     for batch in shard.batches(job.annotator.inputs, job.batch_size):
         where = f"{shard.path} rows {row:,} to {row + batch.num_rows - 1:,}"
         try:
-            result = _made[job.run](batch.replace_schema_metadata(notes))
+            result = watcher(batch.replace_schema_metadata(notes))
             results.append(named_columns(result, job.annotator.prefix, batch.num_rows))
             _check_names(results[-1], shard, batch)
         except ShardcatError as error:
@@ -78,9 +112,15 @@ def _compute(job: Job) -> pa.Table:
             raise RowError(f"{where}: the {job.annotator.identity} {_raised(error)}") from error
         row += batch.num_rows
     try:
-        return one_table(results)
+        table = one_table(results)
     except ShardcatError as error:
         raise ShardcatError(f"{shard.path}: {error}") from None
+    read = {*watcher.named, *(job.annotator.inputs or ())}
+    if watcher.read_all and job.annotator.inputs is None:
+        # Without its dependents, or the two would make each other stale for ever.
+        read |= {c.name for c in shard.dataset.columns if c.part not in job.dependents}
+    inputs = {name: signature for name, signature in signatures(shard).items() if name in read}
+    return table.replace_schema_metadata({_INPUTS: json.dumps(inputs)} if inputs else None)
 
 
 def _check_names(names: Iterable[str], shard: Shard, batch: pa.RecordBatch) -> None:

@@ -254,6 +254,13 @@ def test_rebuild_keeps_ids_and_annotations_count_as_done(stored, cat):
     assert_same(program.views(), RESULTS["views"])
 
 
+def test_stored_annotation_follows_later_changes_of_its_object(stored, cat):
+    def scaled(factor):
+        return cat.annotate("docs", function=program.Scale(factor, "half"), as_="scaled").annotated
+
+    assert [scaled(0.5), scaled(0.5), scaled(2), scaled(2)] == [0, 0, 2, 0]
+
+
 def test_stored_options_apply_to_a_new_shard(stored, cat):
     support.write_npy("windows/w2.npy", range(8), "int32")
 

@@ -8,6 +8,9 @@ import pyarrow as pa
 
 BatchFunction = Callable[[pa.RecordBatch], Any]
 
+ATTRIBUTES = " with the attributes "
+"""Starts the end of an identity that older catalogs lack. They match any attributes, once."""
+
 
 @dataclass(frozen=True)
 class Flag:

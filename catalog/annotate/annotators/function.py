@@ -6,10 +6,13 @@ import runpy
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+import pyarrow as pa
+
+from catalog.annotate.annotators.base import ATTRIBUTES, Annotator, BatchFunction, Flag
+from catalog.annotate.attributes import attributes_as_set, note_call
 from loaders import storage
 from loaders.errors import ShardcatError, UsageError, reason
 from loaders.formats.compression import split_name
@@ -31,12 +34,30 @@ class Function(Annotator):
         self.name, self.prefix, self.inputs = as_ or label, as_, None
         self.identity = f"function {spelled}"
         self._function, self._folder = function, os.getcwd()
+        self._owner = _owner(function)
+        if self._owner is not None:
+            self._attributes = attributes_as_set(self._owner)
+            # As a digest, since one of them may be a secret key.
+            self.identity += ATTRIBUTES + storage.digest(sorted(self._attributes.items()))[:12]
 
     def start(self) -> BatchFunction:
         given = self._function
         found: Any = _load(given, self._folder) if isinstance(given, str) else given
         made: BatchFunction = found() if isinstance(found, type) else found
-        return made
+        return made if self._owner is None else partial(self._call, made)
+
+    def _call(self, function: BatchFunction, batch: pa.RecordBatch) -> Any:
+        try:
+            return function(batch)
+        finally:
+            note_call(self._owner, self._attributes)
+
+
+def _owner(function: object) -> object | None:
+    """The callable object, or the object of a method."""
+    inner = function.func if isinstance(function, partial) else function
+    owner = getattr(inner, "__self__", inner)
+    return None if isinstance(owner, str | type | FunctionType | ModuleType) else owner
 
 
 def _describe(function: Callable[..., Any]) -> tuple[str, str]:

@@ -5,7 +5,6 @@ import pyarrow as pa
 
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
 from loaders.errors import RowError, ShardcatError
-from loaders.media.images import Images
 
 
 class ImageInfo(Annotator):
@@ -20,6 +19,8 @@ class ImageInfo(Annotator):
         return self._measure
 
     def _measure(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
+        from loaders.media.images import Images  # Pillow would slow the start of every command.
+
         decoder, sizes = Images("tensor"), list[tuple[int, ...] | None]()
         folder = (batch.schema.metadata or {})[b"folder"].decode()
         for value in batch[self._column].to_pylist():

@@ -1,0 +1,67 @@
+"""What a shard's result was computed from, and whether that has changed since.
+
+A result's `layout.extra` holds `inputs`, the signatures of the columns that were read, and
+`outputs`, a digest of each column's values. The shard's own columns need no signature, since a
+shard that changes gets a new id and loses its results. Older results have neither.
+"""
+
+from collections.abc import Collection, Iterable
+
+import pyarrow as pa
+import xxhash
+
+from loaders import storage
+from loaders.read.sequential import Shard
+
+Signatures = dict[str, str]
+
+
+def signatures(shard: Shard) -> Signatures:
+    """For each column of a sidecar or annotation, a text that changes when its values do."""
+    found = {}
+    for column in (column for column in shard.dataset.columns if column.part):
+        if (entry := shard.entries.get(column.part)) is None:
+            found[column.name] = ""
+        elif (outputs := entry.file.layout.extra.get("outputs")) is not None:
+            found[column.name] = outputs.get(column.field, "")
+        else:
+            # A large file's hash is sampled, so only its time shows a small edit.
+            stamp = entry.stamp
+            time = stamp.mtime_ns if stamp.size > storage.WHOLE_HASH_BYTES else 0
+            found[column.name] = storage.digest(column.field, stamp.hash, time)
+    return found
+
+
+def output_digests(table: pa.Table) -> Signatures:
+    digests = {}
+    for name in table.schema.names:
+        column, sink = pa.table({name: table[name]}), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, column.schema) as writer:
+            writer.write_table(column)
+        digests[name] = xxhash.xxh3_128_hexdigest(sink.getvalue())
+    return digests
+
+
+def is_stale(shard: Shard, part: str, declared: Collection[str] | None) -> bool:
+    """Whether an input of the shard's result has changed."""
+    recorded = shard.entries[part].file.layout.extra.get("inputs")
+    if recorded is not None:
+        return bool(recorded) and not recorded.items() <= signatures(shard).items()
+    # A result with no record is older than any result that has one.
+    read = (shard.entries.get(c.part) for c in shard.dataset.columns if c.name in (declared or ()))
+    return any(entry and "inputs" in entry.file.layout.extra for entry in read)
+
+
+def dependents(shards: Iterable[Shard], part: str) -> set[str]:
+    """The annotations that were computed from this one, directly or through others."""
+    edges = set()
+    for shard in shards:
+        parts = {column.name: column.part for column in shard.dataset.columns if column.part}
+        for reader, entry in shard.entries.items():
+            edges |= {
+                (parts.get(name), reader) for name in entry.file.layout.extra.get("inputs", ())
+            }
+    found = {part}
+    while more := {reader for source, reader in edges if source in found} - found:
+        found |= more
+    return found - {part}

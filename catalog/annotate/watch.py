@@ -1,0 +1,71 @@
+"""Learn which columns a function reads, by giving it a stand-in for its batch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from catalog.annotate.annotators.base import BatchFunction
+
+_NO_VALUES = {"schema", "column_names", "num_columns", "num_rows", "shape"}
+
+
+class Watcher:
+    """Calls a function on batches, and notes which columns it reads."""
+
+    def __init__(self, function: BatchFunction) -> None:
+        self._function, self._needs_real_batch = function, False
+        self.forget()
+
+    def forget(self) -> None:
+        self.named: set[str] = set()
+        self.read_all = False
+
+    def __call__(self, batch: pa.RecordBatch) -> Any:
+        if not self._needs_real_batch:
+            try:
+                return self._function(WatchedBatch(batch, self))
+            except Exception as error:
+                # Compiled code, such as `Table.from_batches`, takes only the real class.
+                if not isinstance(error, TypeError) and WatchedBatch.__name__ not in str(error):
+                    raise
+        self._needs_real_batch = self.read_all = True
+        return self._function(batch)
+
+
+class WatchedBatch:
+    """It wraps a RecordBatch, since pyarrow cannot make an instance of a subclass."""
+
+    def __init__(self, batch: pa.RecordBatch, watcher: Watcher) -> None:
+        self._batch, self._watcher = batch, watcher
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return pa.RecordBatch
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return self.__getattr__("__getitem__")(key) if isinstance(key, slice) else self.column(key)
+
+    def column(self, i: str | int) -> pa.Array:
+        values = self._batch.column(i)
+        self._watcher.named.add(self._batch.field(i).name)
+        return values
+
+    def select(self, columns: Iterable[str | int]) -> pa.RecordBatch:
+        chosen = self._batch.select(columns)
+        self._watcher.named.update(chosen.schema.names)
+        return chosen
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._batch, name)
+        self._watcher.read_all |= name not in _NO_VALUES
+        return found
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__getattr__("__reduce__")()
+
+    def __repr__(self) -> str:
+        return str(self.__getattr__("__repr__")())
