@@ -20,7 +20,7 @@ from catalog.db.connection import Connection, open_catalog
 from catalog.db.records import Dataset
 from catalog.db.shell import run_shell
 from catalog.inspect.cache import cache_command
-from catalog.inspect.verify import VerifyReport, manifest_tasks, verify
+from catalog.inspect.verify import VerifyReport, verify, verify_manifest
 from catalog.jobs.cluster import cluster_or_workers
 from catalog.query.attach import attach_all
 from catalog.query.run import Query, as_text, explained, run_query, to_table
@@ -171,9 +171,7 @@ class Catalog:
     ) -> VerifyReport:
         """Check the files of the catalog, or of a manifest. `deep` also decodes every row."""
         if manifest is not None:
-            return verify(
-                manifest_tasks(Manifest(manifest), deep), deep, cluster_or_workers(ray, workers)
-            )
+            return verify_manifest(manifest, deep, cluster_or_workers(ray, workers))
         with self._session(None) as (connection, datasets):
             shards = records.load_shards(connection, datasets)
         return verify([(shard, None) for shard in shards], deep, cluster_or_workers(ray, workers))

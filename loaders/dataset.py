@@ -88,6 +88,8 @@ class ManifestDataset(Dataset[Any]):
         self._key = picks_key(0, operator.index(epoch))
 
     def __repr__(self) -> str:
+        if not hasattr(self, "_handle"):  # A traceback from __init__ may print its locals.
+            return super().__repr__()
         return f"{type(self).__name__}({self._handle.path!r}, {self._length:,} rows)"
 
 

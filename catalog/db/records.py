@@ -17,6 +17,7 @@ from loaders.arrays.from_json import numeric_kind
 from loaders.errors import unknown
 from loaders.formats.base import Options
 from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
+from loaders.manifest.identity import ShardIdentity, identities
 from loaders.read.file_table import FileTable
 from loaders.read.sequential import Shard, shards_of
 from loaders.storage import paths as urls
@@ -182,6 +183,18 @@ def load_inventory(connection: Connection, datasets: dict[str, Dataset]) -> Inve
         shards,
         files.to_arrow_table().combine_chunks(),
     )
+
+
+def load_identities(connection: Connection) -> dict[ShardIdentity, int]:
+    """Each shard's id, by its identity."""
+    datasets = [
+        DatasetInfo(name, msgspec.json.decode(settings, type=Settings).options, [])
+        for name, settings in connection.sql(
+            "SELECT name, settings FROM _index.datasets"
+        ).fetchall()
+    ]
+    inventory = replace(load_inventory(connection, {}), datasets=datasets)
+    return dict(zip(identities(inventory), inventory.shards["shard_id"].to_pylist(), strict=True))
 
 
 def load_shards(connection: Connection, datasets: dict[str, Dataset]) -> list[Shard]:

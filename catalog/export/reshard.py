@@ -12,7 +12,8 @@ from catalog.export import tables, tars
 from catalog.jobs.progress import log
 from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
-from loaders.manifest.file import Manifest, shard_positions
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import shard_positions
 from loaders.media.images import Images, content_of
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.options import ReadOptions

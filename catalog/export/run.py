@@ -91,16 +91,20 @@ def _claim(
         zip(*(manifest.files[name].to_pylist() for name in ("part", "hash")), strict=True)
     )
     held_out = manifest.shards["held_out"].to_pylist()
-    identity = storage.digest(manifest.header.fingerprint, parts, held_out)
-    claim = {"version": 1, "manifest": identity, "shard_rows": {}}
+    columns = [column.name for dataset in manifest.header.datasets for column in dataset.columns]
+    identities: dict[object, str] = {
+        1: storage.digest(manifest.header.fingerprint, parts, held_out),
+        2: storage.digest(manifest.fingerprint, parts, held_out, columns),
+    }
+    claim = {"version": 2, "manifest": identities[2], "shard_rows": {}}
     if _CLAIM in present:
         with storage.open_file(f"{folder}/{_CLAIM}") as file:
             claim = json.load(file)
     elif present - {f".{_CLAIM}.partial"} or os.path.isfile(folder):
         raise ShardcatError(f"{folder} is not an empty folder. Export to a new one.")
-    if claim["version"] != 1:
+    if claim["version"] not in identities:
         raise ShardcatError(f"{folder} was exported by a newer shardcat. Upgrade shardcat.")
-    if claim.get("manifest") != identity:
+    if claim.get("manifest") != identities[claim["version"]]:
         raise ShardcatError(
             f"{folder} holds the export of another manifest. Export to a new folder, or delete it."
         )

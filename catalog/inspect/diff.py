@@ -10,20 +10,21 @@ from catalog.inspect.tallies import amounts, tally
 from loaders.arrays.columns import Ints
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
+from loaders.manifest.identity import ShardIdentity, identities
 
-ShardNumbers = dict[tuple[str, str, str], int]
+ShardNumbers = dict[ShardIdentity, int]
 
 
 def diff(space: Workspace, a: Manifest, b: Manifest) -> dict[str, Any]:
     """A sample that `a` lists twice and `b` three times is two rows shared and one added."""
     numbers: ShardNumbers = {}
-    keys_a, keys_b = _identities(a, numbers), _identities(b, numbers)
+    keys_a, keys_b = _sample_keys(a, numbers), _sample_keys(b, numbers)
     samples_a, copies_a = np.unique(keys_a, return_counts=True)
     samples_b, copies_b = np.unique(keys_b, return_counts=True)
     in_b = samples_b.searchsorted(samples_a).clip(max=len(samples_b) - 1)
     both = samples_b[in_b] == samples_a
     shared, common = int(np.minimum(copies_a, copies_b[in_b])[both].sum()), int(both.sum())
-    versions = Counter((dataset, shard) for dataset, shard, _ in numbers)
+    versions = Counter((identity.dataset, identity.shard) for identity in numbers)
 
     facets = facets_of(a, b)
     first, second = space.listing("_a", a, facets), space.listing("_b", b, facets)
@@ -56,14 +57,12 @@ def diff(space: Workspace, a: Manifest, b: Manifest) -> dict[str, Any]:
     }
 
 
-def _identities(manifest: Manifest, numbers: ShardNumbers) -> Ints:
+def _sample_keys(manifest: Manifest, numbers: ShardNumbers) -> Ints:
     """For each row, a key that is the same in any catalog. New shards are added to `numbers`."""
-    shards = [
-        numbers.setdefault((s["dataset"], s["shard"], s["hash"]), len(numbers))
-        if s["selected"]
-        else -1
-        for s in manifest.shards.to_pylist()
-    ]
+    listed = zip(
+        identities(manifest.inventory), manifest.shards["selected"].to_numpy(), strict=True
+    )
+    shards = [numbers.setdefault(shard, len(numbers)) if rows else -1 for shard, rows in listed]
     ids = manifest.table()["sample_id"].to_numpy()
     keys: Ints = np.array(shards, np.int64)[manifest.shards_of(ids)] << 32 | ids & ROW_MASK
     return keys

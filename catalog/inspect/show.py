@@ -96,7 +96,8 @@ def manifest_facts(connection: Connection, manifest: Manifest, listing: Listing)
         "stale": _stale(manifest, reader.context.cache),
         "columns": list(dict.fromkeys(["sample_id", *stored, *manifest.carried])),
         "roots": manifest.roots,
-        "fingerprint": header.fingerprint,
+        # A version-1 manifest keeps the fingerprint that it was written with.
+        "fingerprint": header.fingerprint if manifest.stored.version == 1 else manifest.fingerprint,
         "command": header.origin.command,
         "sql": header.origin.sql,
         "generated_sql": bool(header.origin.report),

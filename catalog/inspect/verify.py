@@ -1,5 +1,6 @@
 """`catalog verify`: are the files still the ones indexed, and does every row decode?"""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +12,14 @@ import numpy as np
 from catalog.jobs.cluster import Cluster
 from catalog.jobs.pool import choose_workers, map_shards
 from catalog.jobs.progress import progress_bar
-from loaders.arrays.columns import Column, Ints, is_list
+from loaders.arrays.columns import Column, Ints
 from loaders.errors import RowError, ShardcatError
+from loaders.manifest.audit import audit
+from loaders.manifest.checksums import DamagedManifestError
 from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.fingerprint import ids_in
 from loaders.manifest.header import ROW_MASK
+from loaders.manifest.identity import are_used
 from loaders.media.decoders import Decoder, by_kind
 from loaders.read.sequential import Shard, Stretch, shards_in
 from loaders.storage.cache import Cache
@@ -39,17 +44,23 @@ Task = tuple[Shard, Ints | None]
 
 def manifest_tasks(manifest: Manifest, deep: bool) -> list[Task]:
     """The shards that a manifest reads, and for a deep check its rows in each."""
-    uses = manifest.shards["selected"].to_numpy() + manifest.shards["referenced"].to_numpy()
-    shards = list(compress(shards_in(manifest), uses))
+    shards = list(compress(shards_in(manifest), are_used(manifest.shards)))
     if not deep:
         return [(shard, None) for shard in shards]
-    columns = (
-        manifest.table()[name].combine_chunks() for name in ("sample_id", *manifest.header.refs)
-    )
-    flat = (column.flatten() if is_list(column.type) else column for column in columns)
-    ids = np.unique(np.concatenate([column.drop_null().to_numpy() for column in flat]))
+    names = "sample_id", *manifest.header.refs
+    ids = np.unique(np.concatenate([ids_in(b[name]) for b in manifest.batches() for name in names]))
     spans = (ids.searchsorted([shard.id << 32, shard.id + 1 << 32]) for shard in shards)
     return [(shard, ids[a:b] & ROW_MASK) for shard, (a, b) in zip(shards, spans, strict=True)]
+
+
+def verify_manifest(
+    path: str | os.PathLike[str], deep: bool, workers: Cluster | int | None
+) -> VerifyReport:
+    try:
+        audit(manifest := Manifest(path))
+    except DamagedManifestError as error:
+        return VerifyReport(problems=[str(error)])
+    return verify(manifest_tasks(manifest, deep), deep, workers)
 
 
 def verify(tasks: list[Task], deep: bool, workers: Cluster | int | None) -> VerifyReport:

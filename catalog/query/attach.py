@@ -3,13 +3,15 @@
 import glob
 import os
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
 
 from catalog.build.index_file import index_file
+from catalog.db import records
 from catalog.db.connection import Connection, registered
-from catalog.db.sqltext import literal, quoted, script, sql_type
+from catalog.db.sqltext import literal, quoted, sql_type
 from catalog.jobs.progress import warn_all
 from loaders import formats, storage
 from loaders.arrays.columns import Ints, is_list
@@ -19,6 +21,7 @@ from loaders.formats.compression import split_name
 from loaders.formats.text.lines import open_utf8
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK, starts_manifest
+from loaders.manifest.identity import are_used, identities
 from loaders.storage import paths, reading
 
 Paths = Mapping[str, str | os.PathLike[str]]
@@ -88,25 +91,22 @@ def translated_table(connection: Connection, manifest: Manifest) -> pa.Table:
 
 def _translation(connection: Connection, manifest: Manifest) -> Ints | None:
     """This catalog's shard ids, indexed by the manifest's. None if they are the same."""
-    ours = {
-        (dataset, shard, digest): shard_id
-        for shard_id, dataset, shard, _, _, digest in connection.sql(
-            script("inventory_shards")
-        ).fetchall()
-    }
-    used = [
-        shard for shard in manifest.shards.to_pylist() if shard["selected"] + shard["referenced"]
-    ]
-    new_ids = np.arange(max(shard["shard_id"] for shard in used) + 1)
-    for shard in used:
-        identity = shard["dataset"], shard["shard"], shard["hash"]
-        if identity not in ours:
-            raise ShardcatError(
-                f"{manifest.path} has rows of {shard['shard']} in {shard['dataset']!r}, "
-                "and this catalog lacks that shard or has another version of it. "
-                "Pass the --db that made the manifest, or make the manifest again."
+    ours, ids = records.load_identities(connection), manifest.shards["shard_id"].to_pylist()
+    listed = zip(ids, identities(manifest.inventory), strict=True)
+    new_ids = np.arange(max(ids) + 1)
+    for shard_id, shard in compress(listed, are_used(manifest.shards)):
+        if shard not in ours:
+            recut = any(other[:3] == shard[:3] and other.cut != shard.cut for other in ours)
+            problem = (
+                "cuts that shard into other rows, by --window, --dtype, --key-split or --columns"
+                if recut
+                else "lacks that shard or has another version of it"
             )
-        new_ids[shard["shard_id"]] = ours[identity]
+            raise ShardcatError(
+                f"{manifest.path} has rows of {shard.shard} in {shard.dataset!r}, and this catalog "
+                f"{problem}. Pass the --db that made the manifest, or make the manifest again."
+            )
+        new_ids[shard_id] = ours[shard]
     return None if (new_ids == np.arange(len(new_ids))).all() else new_ids
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from catalog.db.connection import Connection, scalar
-from loaders.manifest.file import shard_positions
+from loaders.manifest.header import shard_positions
 
 
 def identity_order(connection: Connection, shards: pa.Table) -> str:

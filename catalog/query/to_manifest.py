@@ -94,13 +94,11 @@ def query_to_manifest(
     rows = f"SELECT {', '.join(selected + added)} FROM {CHOSEN} c {join} ORDER BY {order_by}"
     with explained(datasets):
         batches = connection.sql(rows).to_arrow_reader(_BATCH_ROWS)
-        header = write_manifest(
+        count, fingerprint = write_manifest(
             path, batches, inventory, origin, [p.column for p in pointers], held_out
         )
     where = paths.absolute(path)
-    return ManifestReport(
-        where if paths.is_url(where) else Path(where), header.rows, header.fingerprint
-    )
+    return ManifestReport(where if paths.is_url(where) else Path(where), count, fingerprint)
 
 
 def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -> dict[str, str]:

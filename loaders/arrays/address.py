@@ -96,7 +96,8 @@ class Maps:
         self._table[:, file] = address, max(0, min(size, buffer.size - start))
 
     def has(self, files: _Ints) -> _Array:
-        return np.greater(self._table[1].take(files, mode="clip"), 0)
+        sizes: _Ints = self._table[1].take(files, mode="clip")
+        return sizes > 0
 
     def ranges(self, files: _Ints, starts: _Ints, ends: _Ints, form: Form = BYTES) -> "Ranges":
         """These bytes of these files, to be copied later."""

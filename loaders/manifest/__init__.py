@@ -1,1 +1,1 @@
-"""The manifest file: `header` defines it, `file` reads it and `writer` writes it."""
+"""The manifest file: `header` defines it, `writer` writes it, and `file` reads it."""

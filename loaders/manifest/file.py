@@ -9,12 +9,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from loaders import storage
-from loaders.arrays.columns import Array, Columns, Ints, Places, copied
-from loaders.arrays.gather import Gather
-from loaders.errors import ShardcatError, reason
-from loaders.manifest import header
-from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, ROW_MASK, SOURCE
+from loaders.arrays.columns import Array, Columns, Ints, Places
+from loaders.errors import ShardcatError
+from loaders.manifest.checksums import DamagedManifestError
+from loaders.manifest.fingerprint import ids_in
+from loaders.manifest.header import (
+    HIDDEN,
+    LENGTH,
+    OFFSET,
+    ROW_MASK,
+    SOURCE,
+    Inventory,
+    shard_positions,
+)
+from loaders.manifest.identity import are_used, full_fingerprint
+from loaders.manifest.stored import StoredManifest
 from loaders.storage import paths, roots
 
 
@@ -38,14 +47,6 @@ class Locations:
         return Locations(*(array[places] for array in arrays))
 
 
-def shard_positions(shards: pa.Table) -> Ints:
-    """For each shard id, its place in this list, or -1. The last entry is always -1."""
-    ids = shards["shard_id"].to_numpy()
-    positions = np.full(int(ids.max(initial=0)) + 2, -1, np.int64)
-    positions[ids] = np.arange(len(ids))
-    return positions
-
-
 class Manifest:
     def __init__(
         self,
@@ -59,44 +60,14 @@ class Manifest:
                 f"{self.path} is a folder, not a manifest. Index it with `catalog build`, and "
                 "write a manifest with `catalog query -o`. `catalog show` lists the datasets."
             )
-        try:
-            reader = pa.ipc.open_file(storage.map_file(self.path))
-            self._check_version(reader.schema)
-            count = reader.num_record_batches - 1
-            self._trailer = reader.get_batch_with_custom_metadata(count).custom_metadata
-            self.header = header.decode_header(self._trailer)
-            self.batches = [reader.get_batch(index) for index in range(count)]
-            for batch in self.batches:
-                batch.validate()
-            self.shards = header.decode_table(self._trailer, "shards")
-        except FileNotFoundError:
-            raise ShardcatError(
-                f"There is no manifest at {self.path}. Write one with `catalog query -o`."
-            ) from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self._unreadable(reason(error)) from error
-        self.schema: pa.Schema = reader.schema
-        self._gather = Gather(self.batches)
-        if self._gather.rows != self.header.rows:
-            raise self._unreadable(f"it has {self._gather.rows:,} of {self.header.rows:,} rows")
-        self.fingerprint = self.header.fingerprint
+        self.stored = StoredManifest(self.path)
+        self.header, self.schema = self.stored.header, self.stored.schema
+        self.shards = self.stored.table("shards")
         self._positions = shard_positions(self.shards)
+        ids = self.shards["shard_id"].to_numpy().astype(np.int64)
+        ends = (ids << 32) + self.shards["rows"].to_numpy()
+        self._id_limits = np.append(ends * are_used(self.shards), 0).astype(np.uint64)
         self._locators = [name for name in (OFFSET, LENGTH) if name in self.schema.names]
-
-    def _check_version(self, schema: pa.Schema) -> None:
-        version = (schema.metadata or {}).get(header.VERSION_KEY)
-        if version is None:
-            raise self._unreadable("it is some other Arrow file")
-        if int(version) > header.VERSION:
-            raise ShardcatError(
-                f"{self.path} is a version {int(version)} manifest, and this shardcat reads up "
-                f"to version {header.VERSION}. Upgrade shardcat."
-            )
-
-    def _unreadable(self, why: str) -> ShardcatError:
-        return ShardcatError(
-            f"{self.path} is not a whole manifest ({why}). Write one with `catalog query -o`."
-        )
 
     def __len__(self) -> int:
         return self.header.rows
@@ -108,7 +79,15 @@ class Manifest:
 
     @cached_property
     def files(self) -> pa.Table:
-        return header.decode_table(self._trailer, "files")
+        return self.stored.table("files")
+
+    @property
+    def inventory(self) -> Inventory:
+        return Inventory(self.header.datasets, self.header.roots, self.shards, self.files)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return full_fingerprint(self.header.fingerprint, self.inventory)
 
     @cached_property
     def roots(self) -> dict[str, str]:
@@ -122,13 +101,23 @@ class Manifest:
             self.header.roots, os.path.dirname(self.path), witness, self.moved_roots
         )
 
+    def batches(self) -> list[pa.RecordBatch]:
+        """All the stored rows, over the map."""
+        batches = self.stored.batches()
+        if self.stored.version == 1:  # No checksum vouches for the ids.
+            for batch in batches:
+                for name in ("sample_id", *self.header.refs):
+                    self.shards_of(ids_in(batch[name]))
+        return batches
+
     def table(self) -> pa.Table:
         """`sample_id` and the carried columns, over the map."""
-        return pa.Table.from_batches(self.batches, self.schema).select(["sample_id", *self.carried])
+        table = pa.Table.from_batches(self.batches(), self.schema)
+        return table.select(["sample_id", *self.carried])
 
     def take(self, positions: Ints, names: Iterable[str]) -> Columns:
         """Stored columns at these positions, which must be in range."""
-        return {name: copied(c) for name, c in self._gather.take(positions, names).items()}
+        return self.stored.take(positions, names)
 
     def numbers(self, positions: Ints, name: str) -> Ints:
         """`take` for one null-free column of integers."""
@@ -144,7 +133,14 @@ class Manifest:
         return Locations(ids, self.shards_of(ids), ids & ROW_MASK, offsets, lengths)
 
     def shards_of(self, ids: Ints) -> Ints:
-        return self._positions.take(ids >> 32, mode="clip")
+        """Each sample's place in the shard list. It refuses a row that its shard does not have."""
+        shards = self._positions.take(ids >> 32, mode="clip")
+        # Seen as unsigned, a negative id is too large as well.
+        if (outside := ids.view(np.uint64) >= self._id_limits.take(shards)).any():
+            raise DamagedManifestError.of(
+                self.path, f"it lists the sample {ids[outside][0]}, which is in none of its shards"
+            )
+        return shards
 
     def label_codes(self, name: str, positions: Ints) -> tuple[Ints, Array]:
         """`dataset`, `source` or `shard` for these positions, as indexes into an array of names."""
@@ -171,4 +167,4 @@ class Manifest:
 
     @cached_property
     def _source_names(self) -> Array:
-        return np.array(header.decode_table(self._trailer, "sources")["name"].to_pylist(), object)
+        return np.array(self.stored.table("sources")["name"].to_pylist(), object)

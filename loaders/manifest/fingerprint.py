@@ -1,9 +1,11 @@
 """A hash of what a manifest means: which samples in which order, and the columns they carry.
 
-It does not depend on ids, roots, times, or how the rows were cut into record batches.
+It does not depend on ids, roots, times, or how the rows were split into record batches.
+`identity.full_fingerprint` adds how the files were cut into rows.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -11,20 +13,37 @@ import pyarrow.compute as pc
 import xxhash
 
 from loaders.arrays.columns import Array, Ints, is_bytes, is_list, is_number, is_text
-from loaders.manifest.header import ROW_MASK
+from loaders.manifest.header import HIDDEN, ROW_MASK, SOURCE, shard_positions
+
+
+def ids_in(column: pa.Array) -> Ints:
+    """The sample ids in a column of them, or of lists of them. A NULL in a list becomes -1."""
+    ids = column.flatten().fill_null(-1) if is_list(column.type) else column.drop_null()
+    return np.asarray(ids.to_numpy(), np.int64)
 
 
 class Fingerprint:
-    def __init__(self, shards: pa.Table) -> None:
+    def __init__(self, shards: pa.Table, refs: Collection[str]) -> None:
+        self._positions, self._refs = shard_positions(shards), refs
         names = (shards[name].to_pylist() for name in ("dataset", "shard", "hash"))
         identities = ("\0".join(identity).encode() for identity in zip(*names, strict=True))
         self._keys = np.array(list(map(xxhash.xxh3_64_intdigest, identities)), np.uint64)
         self._streams: dict[tuple[str, ...], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
 
-    def add_samples(self, name: str, ids: Ints, shards: Ints) -> None:
-        self._feed((name, "samples"), self._keys[shards] + (ids & ROW_MASK).astype(np.uint64))
+    def add(self, batch: pa.RecordBatch) -> None:
+        """Rows as a manifest stores them. Their ids must be those of listed shards."""
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            if name in self._refs:
+                shape = pc.list_value_length(array) if is_list(array.type) else array.is_null()
+                self._add_values((name,), shape)
+            if name == "sample_id" or name in self._refs:
+                ids = ids_in(array)
+                keys = self._keys[self._positions[ids >> 32]]
+                self._feed((name, "samples"), keys + (ids & ROW_MASK).astype(np.uint64))
+            elif name == SOURCE or not (name.startswith(HIDDEN) or name == "shard_id"):
+                self._add_values((name,), array)
 
-    def add_values(self, path: tuple[str, ...], array: pa.Array) -> None:
+    def _add_values(self, path: tuple[str, ...], array: pa.Array) -> None:
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         self._feed((*path, "nulls"), array.is_null().to_numpy(zero_copy_only=False))
@@ -40,14 +59,14 @@ class Fingerprint:
             self._streams[path].update(data[bounds[0] : bounds[-1]])
         elif is_list(array.type):
             self._feed((*path, "lengths"), pc.list_value_length(array).to_numpy().astype(np.int64))
-            self.add_values((*path, "items"), array.flatten())
+            self._add_values((*path, "items"), array.flatten())
         elif pa.types.is_struct(array.type):
             for field, child in zip(array.type, array.flatten(), strict=True):
-                self.add_values((*path, "fields", field.name), child)
+                self._add_values((*path, "fields", field.name), child)
         elif pa.types.is_timestamp(array.type):
             self._feed(path, array.view(pa.int64()).to_numpy())
         else:
-            self.add_values((*path, "text"), _spelled(array))
+            self._add_values((*path, "text"), _spelled(array))
 
     def _feed(self, path: tuple[str, ...], values: Array) -> None:
         if len(values):

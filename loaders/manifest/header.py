@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
+from loaders.arrays.columns import Ints
 from loaders.formats.base import Options
 from loaders.storage.roots import Root
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = b"shardcat.manifest"
 
 # Columns that start with this are the manifest's own, and never reach a row.
@@ -89,12 +91,21 @@ class Origin:
 class Header:
     rows: int
     fingerprint: str
+    """Without the cuts. Version-1 loader states and export records hold this one."""
     origin: Origin
     datasets: list[DatasetInfo]
     roots: list[Root]
     refs: list[str]
     in_shard_order: bool
     """Rows come shard by shard, in the order of the shard list."""
+
+
+def shard_positions(shards: pa.Table) -> Ints:
+    """For each shard id, its place in this list, or -1. The last entry is always -1."""
+    ids = shards["shard_id"].to_numpy()
+    positions = np.full(int(ids.max(initial=0)) + 2, -1, np.int64)
+    positions[ids] = np.arange(len(ids))
+    return positions
 
 
 def starts_manifest(head: bytes) -> bool:

@@ -13,9 +13,18 @@ from loaders.arrays.codes import Numbering
 from loaders.arrays.columns import Ints, is_list
 from loaders.errors import ShardcatError
 from loaders.manifest import header, strata
-from loaders.manifest.file import shard_positions
+from loaders.manifest.checksums import add_checksums
 from loaders.manifest.fingerprint import Fingerprint
-from loaders.manifest.header import HIDDEN, PASS, ROW_MASK, SOURCE, Header, Inventory, Origin
+from loaders.manifest.header import (
+    PASS,
+    ROW_MASK,
+    SOURCE,
+    Header,
+    Inventory,
+    Origin,
+    shard_positions,
+)
+from loaders.manifest.identity import full_fingerprint
 from loaders.storage import paths, reading
 from loaders.storage.atomic import publish
 
@@ -27,8 +36,8 @@ def write_manifest(
     origin: Origin,
     refs: Sequence[str] = (),
     held_out: Collection[int] = (),
-) -> Header:
-    """Publish the rows at `path`, or leave what is there untouched.
+) -> tuple[int, str]:
+    """Publish the rows at `path`, or leave what is there untouched. Gives rows and fingerprint.
 
     Batches start with an int64 `sample_id`. They may have `@offset` and `@length`, `@source` as
     text, and `@pass`. `refs` names their columns of sample ids; `held_out` lists shard ids.
@@ -51,7 +60,9 @@ def write_manifest(
             writer.write_batch(first.slice(0, 0), header.encode(summary, tables))
         if tally.strata:
             tally.strata.fill(scratch)
-    return summary
+        add_checksums(scratch)
+    listed = Inventory(summary.datasets, summary.roots, tables["shards"], tables["files"])
+    return summary.rows, full_fingerprint(summary.fingerprint, listed)
 
 
 def _check_replaceable(target: str) -> None:
@@ -76,33 +87,27 @@ class _Tally:
         self._sizes = np.append(inventory.shards["rows"].to_numpy(), 0)
         self._selected = np.zeros(inventory.shards.num_rows, np.int64)
         self._referenced = np.zeros_like(self._selected)
-        self._fingerprint = Fingerprint(inventory.shards)
+        self._fingerprint = Fingerprint(inventory.shards, refs)
         self._sources = Numbering()
         self._in_shard_order, self._last_shard = True, 0
         self.strata: strata.StrataIndex | None = None
 
     def add(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        for name, array in columns.items():
-            if name == "sample_id":
-                self._selected += self._count(name, array)
-            elif name in self._refs:
-                many = is_list(array.type)
-                shape = pc.list_value_length(array) if many else array.is_null()
-                self._fingerprint.add_values((name,), shape)
-                self._referenced += self._count(
-                    name, array.flatten() if many else array.drop_null()
-                )
-            elif not name.startswith(HIDDEN) and name != "shard_id":
-                self._fingerprint.add_values((name,), array)
+        self._selected += self._count("sample_id", columns["sample_id"])
+        for name in self._refs:
+            refs = columns[name]
+            self._referenced += self._count(
+                name, refs.flatten() if is_list(refs.type) else refs.drop_null()
+            )
         if SOURCE in columns:
             columns[SOURCE] = pa.array(self._sources.add(columns[SOURCE]).astype(np.int32))
-            self._fingerprint.add_values((SOURCE,), columns[SOURCE])
         if columns.keys() & set(strata.KEYS):
             self.strata = self.strata or strata.StrataIndex()
             columns |= self.strata.reserve(batch)
         columns.pop(PASS, None)
-        return pa.record_batch(columns)
+        self._fingerprint.add(stored := pa.record_batch(columns))
+        return stored
 
     def _count(self, name: str, array: pa.Array) -> Ints:
         if array.null_count:
@@ -117,7 +122,6 @@ class _Tally:
                 f"The query gives {ids[missing.argmax()]} in {name}, which is no sample of this "
                 "catalog. Take ids from `samples`; those of another catalog mean nothing here."
             )
-        self._fingerprint.add_samples(name, ids, shards)
         if name == "sample_id" and self._in_shard_order:
             self._in_shard_order = bool(np.diff(shards, prepend=self._last_shard).min() >= 0)
             self._last_shard = shards[-1]

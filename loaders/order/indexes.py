@@ -14,6 +14,7 @@ from loaders import storage
 from loaders.arrays.codes import Numbering, stable_order
 from loaders.arrays.columns import Array, Ints, as_list, is_number
 from loaders.errors import ShardcatError
+from loaders.manifest.checksums import DamagedManifestError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import LABELS, MEMBER, RANK, SIZE, STRATUM
 from loaders.storage.cache import Cache
@@ -44,6 +45,8 @@ class _AsWritten:
         if STRATUM not in self.manifest.schema.names:
             return np.array([0]), positions, np.array([len(self.manifest)])
         starts, ranks, sizes = (self.manifest.numbers(positions, n) for n in (STRATUM, RANK, SIZE))
+        if (ranks >= sizes).any():  # A permutation would never end.
+            raise DamagedManifestError.of(self.manifest.path, "its shuffle index is out of range")
         return starts, ranks, sizes
 
     def members(self, slots: Ints) -> Ints:
@@ -133,9 +136,10 @@ def cached_arrays(
 
     def as_batch() -> Iterator[pa.RecordBatch]:
         lists = {key: pa.LargeListArray.from_arrays([0, len(a)], a) for key, a in build().items()}
+        manifest.stored.check_unchanged()  # Or another manifest's index would be kept.
         yield pa.record_batch(lists)
 
-    key = storage.digest(_INDEX_VERSION, manifest.header.fingerprint, name)
+    key = storage.digest(_INDEX_VERSION, manifest.fingerprint, name)
     (batch,), _, _ = Cache().batches(key, as_batch)
     return {key: batch[key].values.to_numpy() for key in batch.schema.names}
 
@@ -173,12 +177,12 @@ def _require(manifest: Manifest, column: str, rule: str, also: tuple[str, ...] =
 
 
 def _whole(manifest: Manifest, name: str) -> Ints:
-    return np.concatenate([batch[name].to_numpy() for batch in manifest.batches], dtype=np.int64)
+    return np.concatenate([batch[name].to_numpy() for batch in manifest.batches()], dtype=np.int64)
 
 
 def _all_codes(manifest: Manifest, column: str) -> Ints:
     numbering, parts, start = Numbering(), [], 0
-    for batch in manifest.batches:
+    for batch in manifest.batches():
         if column in manifest.carried:
             parts.append(numbering.add(batch[column]))
         else:

@@ -9,14 +9,15 @@ from loaders.order import plan, rules
 from loaders.order.rules import Options
 from loaders.units import whole_number
 
-VERSION = 1
+VERSION = 2
+_CUT_HINT = "Options that cut files into rows, such as --window, must be the same too. "
 
 
 def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> dict[str, Any]:
     return {
         "version": VERSION,
         "order_version": plan.VERSION,
-        "fingerprint": manifest.header.fingerprint,
+        "fingerprint": manifest.fingerprint,
         "rows": len(manifest),
         "global_batch_size": options.global_batch_size,
         "shuffle": rules.to_json(options.shuffle),
@@ -39,17 +40,19 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
         )
     try:
         for name, known in (("version", VERSION), ("order_version", plan.VERSION)):
-            if state[name] != known:
+            if state[name] not in range(1, known + 1):
                 raise ShardcatError(
                     f"The loader state has {name} {state[name]}, and this shardcat has {known}. "
                     "Resume with the shardcat that saved it, or start afresh."
                 )
-        if state["fingerprint"] != manifest.header.fingerprint:
+        # Version 1 did not record how files were cut into rows.
+        expected = manifest.header.fingerprint if state["version"] == 1 else manifest.fingerprint
+        if state["fingerprint"] != expected:
+            hint = "" if expected == manifest.header.fingerprint else _CUT_HINT
             raise ShardcatError(
                 f"The loader state is from another manifest: it has the fingerprint "
                 f"{state['fingerprint']} and {state['rows']:,} rows, but {manifest.path} has "
-                f"{manifest.header.fingerprint} and {len(manifest):,}. "
-                "Use that manifest, or start afresh."
+                f"{expected} and {len(manifest):,}. {hint}Use that manifest, or start afresh."
             )
         options = Options(
             whole_number("global_batch_size", state["global_batch_size"]),

@@ -11,8 +11,8 @@ from loaders import formats
 from loaders.arrays.columns import Array, Ints
 from loaders.errors import RowError
 from loaders.formats.base import File, Layout, Options
-from loaders.manifest.file import Locations, Manifest, shard_positions
-from loaders.manifest.header import DatasetInfo
+from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.header import DatasetInfo, shard_positions
 from loaders.read.shard_file import ShardFile
 from loaders.storage import Stamp, paths
 

@@ -1,4 +1,4 @@
-"""Files from other writers go through build, query and a stock DataLoader unchanged."""
+"""Files from other writers go through build, query and a shuffled Loader unchanged."""
 
 import base64
 import csv
@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 from catalog import ShardcatError
-from loaders import ManifestDataset
+from loaders import Loader
 from loaders.arrays.names import distinct
 from tests.support import EVERYTHING, column, dataset_of, fetch, plain, without_ids
 
@@ -35,23 +35,27 @@ TRUNCATED = ("truncated_image.png", "truncated_end_chunk.png", "truncated_jpeg.j
 
 
 def loaded(cat, sql=EVERYTHING, **options):
-    loader = DataLoader(dataset_of(cat, sql, **options), 512, collate_fn=without_ids)
-    return [row for batch in loader for row in batch]
+    dataset = dataset_of(cat, sql, **options)
+    rows = shuffled_and_sorted(dataset)
+    stock = [row for batch in DataLoader(dataset, 512, collate_fn=without_ids) for row in batch]
+    assert [row.keys() for row in stock] == [row.keys() for row in rows]
+    return rows
+
+
+def shuffled_and_sorted(dataset):
+    """One shuffled epoch, put back in the order of the files."""
+    rows = [row for batch in Loader(dataset, 64, shuffle=True, collate_fn=list) for row in batch]
+    return without_ids(sorted(rows, key=lambda row: row["sample_id"]))
 
 
 def rows_by_path(cat, paths, columns_of=lambda path: None):
     """The rows of each file. One dataset holds them all, which is far quicker than one each."""
     cat.build(paths, name="data")
-    root = os.path.commonpath([path.parent for path in paths])
-    manifest = cat.manifest(EVERYTHING, "all.manifest")
-    found, start = {}, 0
-    order = "SELECT shard, rows FROM shards ORDER BY shard_index"
-    for shard, count in fetch(cat, order):
-        path, rows = Path(root, shard), []
-        if count:
-            dataset = ManifestDataset(manifest, images="bytes", columns=columns_of(path))
-            rows = dataset.__getitems__(list(range(start, start + count)))
-        found[path], start = without_ids(rows), start + count
+    root, found = os.path.commonpath([path.parent for path in paths]), {}
+    for shard, number, count in fetch(cat, "SELECT shard, shard_id, rows FROM shards"):
+        path, sql = Path(root, shard), f"{EVERYTHING} WHERE shard_id = {number}"
+        options = {"images": "bytes", "columns": columns_of(path) if count else None}
+        found[path] = shuffled_and_sorted(dataset_of(cat, sql, **options)) if count else []
     assert found.keys() == set(paths)
     return found
 
@@ -211,23 +215,27 @@ def test_tar_with_no_end_mark_is_refused(cat, realfiles):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_images_have_pillows_pixels(cat, realfiles, subtests):
     cat.build(realfiles, format="images")
-    paths = column(cat, "SELECT path FROM samples ORDER BY dataset_row")
-    assert len(paths) > 220
-    pil, tensors = dataset_of(cat), dataset_of(cat, images="tensor")
-    for at, path in enumerate(paths):
-        with subtests.test(path):
-            if path.endswith(TRUNCATED):
-                for dataset in (pil, tensors):
-                    with pytest.raises(ShardcatError, match=f"{path}.*damaged"):
-                        dataset[at]
-                continue
-            image = Image.open(realfiles / path)
+    is_cut = " OR ".join(f"ends_with(path, '{name}')" for name in TRUNCATED)
+    whole = f"{EVERYTHING} WHERE NOT ({is_cut})"
+    pil, tensors = (
+        Loader(dataset_of(cat, whole, images=form), 1, shuffle=True, collate_fn=list)
+        for form in ("pil", "tensor")
+    )
+    assert len(pil) > 220
+    for (row,), (as_tensor,) in zip(pil, tensors, strict=True):
+        with subtests.test(row["path"]):
+            image = Image.open(realfiles / row["path"])
             if image.mode.startswith("I;16"):
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             expected = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
-            assert np.array_equal(pil[at]["image"], expected)
-            found = tensors[at]["image"].permute(1, 2, 0).numpy()
+            assert np.array_equal(row["image"], expected)
+            found = as_tensor["image"].permute(1, 2, 0).numpy()
             assert np.abs(found.astype(np.int16) - expected).max() <= 3
+    for name in TRUNCATED:
+        for form in ("pil", "tensor"):
+            cut = dataset_of(cat, f"{EVERYTHING} WHERE ends_with(path, '{name}')", images=form)
+            with pytest.raises(ShardcatError, match=f"{name}.*damaged"):
+                cut[0]
 
 
 @pytest.mark.filterwarnings("ignore:no explicit representation of timezones")

@@ -1,0 +1,53 @@
+"""What makes a sample the same in any catalog: its shard's identity, and its row there."""
+
+from functools import cache
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaders import formats, storage
+from loaders.arrays.columns import Array
+from loaders.manifest.header import Inventory
+
+
+class ShardIdentity(NamedTuple):
+    dataset: str
+    shard: str
+    hash: str
+    rows: int
+    cut: str
+    """How options such as --window cut the file into rows. Empty for the file's own rows."""
+
+
+def identities(inventory: Inventory) -> list[ShardIdentity]:
+    """For each of the inventory's shards."""
+    columns = (inventory.shards[name].to_pylist() for name in ("dataset", "shard", "hash", "rows"))
+    return list(map(ShardIdentity, *columns, _cuts(inventory, inventory.shards)))
+
+
+def are_used(shards: pa.Table) -> Array:
+    """For each shard of a manifest, whether any of its rows is selected or referenced."""
+    used: Array = shards["selected"].to_numpy() + shards["referenced"].to_numpy() > 0
+    return used
+
+
+def full_fingerprint(of_rows: str, inventory: Inventory) -> str:
+    """A manifest's fingerprint, from the one in its header, which leaves out the cuts."""
+    used = inventory.shards.filter(pa.array(are_used(inventory.shards)))
+    pairs = set(zip(used["dataset"].to_pylist(), _cuts(inventory, used), strict=True))
+    cuts = sorted((dataset, cut) for dataset, cut in pairs if cut)
+    return storage.digest(of_rows, cuts) if cuts else of_rows
+
+
+def _cuts(inventory: Inventory, shards: pa.Table) -> list[str]:
+    options = {dataset.name: dataset.options for dataset in inventory.datasets}
+
+    @cache
+    def cut(dataset: str, format_name: str) -> str:
+        return formats.get(format_name).cut(options[dataset])
+
+    own = inventory.files.select(["shard_id", "format"])
+    own = own.filter(pc.equal(inventory.files["part"], ""))
+    names = own["format"].take(pc.index_in(shards["shard_id"], own["shard_id"]))
+    return list(map(cut, shards["dataset"].to_pylist(), names.to_pylist()))

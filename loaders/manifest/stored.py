@@ -1,0 +1,125 @@
+"""A manifest as a mapped file. Nothing leaves here that fails its checksum or was overwritten."""
+
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import pyarrow as pa
+
+from loaders.arrays.address import OutOfBoundsError
+from loaders.arrays.columns import Columns, Ints, copied
+from loaders.arrays.gather import Gather
+from loaders.arrays.offsets import are_sound
+from loaders.errors import ShardcatError, reason
+from loaders.manifest import header
+from loaders.manifest.checksums import Checksums, DamagedManifestError, has_checksums
+from loaders.storage.watch import WatchedMap
+
+_CHECKED_AT_ONCE = 4 << 20
+"""Up to this size, checking the whole file takes less time than opening it."""
+
+
+class StoredManifest:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with self._parsing():
+            self._map = WatchedMap(path)
+            content = self._map.content
+            self._sums = Checksums(path, content) if has_checksums(content) else None
+            is_small = content.size <= _CHECKED_AT_ONCE
+            if self._sums and is_small:
+                self._sums.check_rest()
+            reader = pa.ipc.open_file(content)
+            self.schema: pa.Schema = reader.schema
+            self.version = self._version()
+            self._trailer = _trailer(reader)
+            self.header = header.decode_header(self._trailer)
+            self._batches = _batches(reader)
+            self._gather = Gather(self._batches, None if is_small else self._sums)
+        if self._gather.rows != self.header.rows:
+            raise self._unreadable(f"it has {self._gather.rows:,} of {self.header.rows:,} rows")
+
+    def table(self, name: str) -> pa.Table:
+        """One of the trailer's tables."""
+        with self._parsing():
+            return header.decode_table(self._trailer, name)
+
+    def take(self, positions: Ints, names: Iterable[str]) -> Columns:
+        # Before, since reading past the end of a file that was cut kills the process.
+        self.check_unchanged()
+        try:
+            return {name: copied(c) for name, c in self._gather.take(positions, names).items()}
+        except (OutOfBoundsError, UnicodeError) as error:
+            # Not a RowError: no substitute may stand in for a row of a damaged manifest.
+            raise DamagedManifestError.of(self.path, reason(error)) from None
+        finally:
+            self.check_unchanged()
+
+    def batches(self) -> list[pa.RecordBatch]:
+        """All the rows, over the map, once the whole file has been checked."""
+        self.check_unchanged()
+        if self._sums:
+            self._sums.check_rest()
+        elif not all(are_sound(column) for batch in self._batches for column in batch):
+            raise DamagedManifestError.of(self.path, "its offsets point outside the file")
+        return self._batches
+
+    def check_unchanged(self) -> None:
+        if not (status := self._map.change()):
+            return
+        if status.st_size != self._map.content.size or not self._is_as_opened():
+            raise ShardcatError(
+                f"{self.path} was overwritten while in use. Put the old file back or start again. "
+                "To replace a manifest safely, write the new one beside it and rename that."
+            )
+        self._map.accept(status)
+
+    def _is_as_opened(self) -> bool:
+        with suppress(ShardcatError), self._parsing():
+            if self._sums:
+                self._sums.check_again()
+            return bool(_trailer(pa.ipc.open_file(self._map.content)).equals(self._trailer))
+        return False
+
+    def _version(self) -> int:
+        text = (self.schema.metadata or {}).get(header.VERSION_KEY)
+        if text is None:
+            raise self._unreadable("it is some other Arrow file")
+        if (version := int(text)) > header.VERSION:
+            raise ShardcatError(
+                f"{self.path} is a version {version} manifest, and this shardcat reads up "
+                f"to version {header.VERSION}. Upgrade shardcat."
+            )
+        if version != 1 and not self._sums:
+            raise DamagedManifestError.of(self.path, "its checksums are missing")
+        return version
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise ShardcatError(
+                f"There is no manifest at {self.path}. Write one with `catalog query -o`."
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+            # Its frames may hold damaged arrays, and printing one could crash the process.
+            traceback.clear_frames(error.__traceback__)
+            raise self._unreadable(reason(error)) from error
+
+    def _unreadable(self, why: str) -> ShardcatError:
+        return ShardcatError(
+            f"{self.path} is not a whole manifest ({why}). Write one with `catalog query -o`."
+        )
+
+
+def _trailer(reader: pa.ipc.RecordBatchFileReader) -> pa.KeyValueMetadata:
+    found = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
+    return pa.KeyValueMetadata() if found is None else found
+
+
+def _batches(reader: pa.ipc.RecordBatchFileReader) -> list[pa.RecordBatch]:
+    batches = [reader.get_batch(index) for index in range(reader.num_record_batches - 1)]
+    for batch in batches:
+        batch.validate()
+    return batches

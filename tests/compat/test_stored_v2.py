@@ -1,0 +1,35 @@
+"""A manifest, loader state and export record of version 2 keep their meaning."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from loaders import Loader, ManifestDataset
+from tests.support import CHECKOUT
+
+
+@pytest.fixture(params=["stored", "remade"])
+def manifest(request, cat, tmp_path):
+    stored = CHECKOUT / "tests/stored/v2"
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    if request.param == "remade":
+        cat.build("tokens", dtype="uint16", window=4)
+        cat.manifest("SELECT sample_id, shard_index AS stage FROM samples", "windows.manifest")
+    return "windows.manifest"
+
+
+def test_state_resumes_with_the_same_batches(cat, manifest):
+    loader = Loader(ManifestDataset(manifest), 2, shuffle=True, seed=5)
+    loader.load_state_dict(json.loads(Path("state.json").read_text()))
+
+    assert [batch["tokens"][:, 0].tolist() for batch in loader] == [[0, 4], [100, 104], [112, 108]]
+    assert cat.verify(manifest, deep=True).ok
+
+
+def test_half_finished_export_is_finished(cat, manifest):
+    report = cat.export(manifest, "exported", as_="mirror")
+
+    assert (report.written, report.already) == (1, 1)
+    assert Path("exported/tokens/b.bin").read_bytes() == Path("tokens/b.bin").read_bytes()
