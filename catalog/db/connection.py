@@ -14,7 +14,7 @@ import duckdb
 from catalog.db import locks, sqltext
 from catalog.db.sqltext import literal
 from loaders.errors import ShardcatError, reason
-from loaders.storage.atomic import locked
+from loaders.storage.atomic import scratch_for
 from loaders.storage.scratch import scratch_folder
 from loaders.units import size_setting
 
@@ -83,34 +83,36 @@ def registered(connection: Connection, name: str, table: object) -> Iterator[Non
 def _new_file(path: Path) -> Iterator[Path | None]:
     """Where to write a catalog that does not exist yet, or None if it does.
 
-    DuckDB refuses a file whose header is unfinished, so a new one appears by rename.
+    DuckDB refuses a file whose header is unfinished, so a new one is written under another name.
     """
     if path.exists():
         yield None
         return
-    guard, scratch = (path.with_name(f".{path.name}.{end}") for end in ("lock", "partial"))
-
-    def tidy() -> None:
-        for file in (scratch, Path(f"{scratch}.wal")):
-            file.unlink(missing_ok=True)
-
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(guard):
+        with scratch_for(path) as scratch:
+            is_new = not path.exists()
             try:
-                tidy()
-                is_new = not path.exists()
                 yield scratch if is_new else None
-                if is_new:
-                    Path(f"{path}.wal").unlink(missing_ok=True)  # A deleted catalog's.
-                    scratch.replace(path)
             finally:
-                tidy()
-                guard.unlink()
+                Path(f"{scratch}.wal").unlink(missing_ok=True)
+            if is_new:
+                _put_in_place(scratch, path)
     except (OSError, duckdb.Error) as error:
         raise ShardcatError(
             f"Cannot create {path}: {reason(error)}. Free some space or pass another --db."
         ) from error
+
+
+def _put_in_place(scratch: Path, path: Path) -> None:
+    """Where locks fail, another process may have made a catalog meanwhile. That one must stay."""
+    if not path.exists():
+        Path(f"{path}.wal").unlink(missing_ok=True)  # A deleted catalog's.
+        try:
+            return os.link(scratch, path)  # Unlike a rename, it never replaces a file.
+        except OSError as error:
+            if not isinstance(error, FileExistsError):
+                return os.rename(scratch, path)  # Some file systems have no links.
+    raise ShardcatError(f"Another process has just created {path}. Run the command again.")
 
 
 def _version(connection: Connection, path: Path) -> int:

@@ -26,10 +26,9 @@ def claim(path: Path, work: str) -> Iterator[None]:
     with ExitStack() as stack:
         for last_try in tries():
             try:
-                descriptor = stack.enter_context(locked(file, wait=False))
-                stack.callback(file.unlink, missing_ok=True)
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"PID {os.getpid()} on {socket.gethostname()}".encode())
+                if (descriptor := stack.enter_context(locked(file, wait=False))) is not None:
+                    os.ftruncate(descriptor, 0)
+                    os.write(descriptor, f"PID {os.getpid()} on {socket.gethostname()}".encode())
                 break
             except BlockingIOError:
                 if last_try:

@@ -14,7 +14,7 @@ from loaders import storage
 from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
 from loaders.storage import objects, paths, reading
-from loaders.storage.atomic import publish
+from loaders.storage.atomic import is_scratch, publish
 
 _CLAIM = ".shardcat-export.json"
 
@@ -75,11 +75,11 @@ def _write(job: tuple[str, Callable[[Path], object]]) -> None:
 
 
 def _listing(folder: str) -> set[str]:
-    """The files below a folder, by their paths from it."""
+    """The files below a folder, by their paths from it. Unfinished ones are left out."""
     if paths.is_url(folder):
         return {url[len(folder) + 1 :] for url in objects.below(folder)}
-    walk = os.walk(folder)
-    return {os.path.relpath(f"{home}/{name}", folder) for home, _, names in walk for name in names}
+    files = (Path(home, name) for home, _, names in os.walk(folder) for name in names)
+    return {os.path.relpath(file, folder) for file in files if not is_scratch(file)}
 
 
 def _claim(

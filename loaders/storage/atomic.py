@@ -1,15 +1,22 @@
-"""Write a file so that readers see all of it or none."""
+"""Write a file so that readers see all of it or none, and from one writer."""
 
 import fcntl
 import os
+import re
+import secrets
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from loaders.errors import ShardcatError, reason
 from loaders.storage import stores
 from loaders.storage.paths import is_url
+
+# A target's lock file, a writer's own file, or the log that DuckDB keeps beside that.
+_SCRATCH = re.compile(r"(\..+\.partial)(\.[0-9a-f]{8}(\.wal)?)?")
+_ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
@@ -21,8 +28,7 @@ def publish(
 ) -> Iterator[Path]:
     """Yield a scratch path that replaces `target` when the block ends well.
 
-    The scratch name is fixed, so what a killed writer left is reused by the next one. A lock on
-    it makes writers of one target take turns. `durable` also survives a power cut, at a cost.
+    `durable` also survives a power cut, at a cost.
     """
     try:
         if is_url(str(target)):
@@ -30,47 +36,93 @@ def publish(
                 yield (scratch := Path(folder, "upload"))
                 stores.call(str(target), lambda store, key: store.put(key, scratch))
             return
-        target = Path(target)
-        scratch = target.with_name(f".{target.name}.partial")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with locked(scratch) as descriptor:
-            try:
-                os.ftruncate(descriptor, 0)
-                yield scratch
-                if durable:
-                    os.fsync(descriptor)
-                os.replace(scratch, target)
-            except BaseException:
-                scratch.unlink(missing_ok=True)
-                raise
+        with scratch_for(Path(target)) as scratch, scratch.open("xb") as file:
+            yield scratch
+            if durable:
+                os.fsync(file.fileno())
+            scratch.replace(target)
     except OSError as error:
         raise ShardcatError(f"Cannot write {target}: {reason(error)}. {remedy}") from error
 
 
 @contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
-    """Hold an exclusive lock on `path`, which its holder may rename or delete.
+def scratch_for(target: Path) -> Iterator[Path]:
+    """An unused path beside `target`. Whatever is still there after the block is removed.
 
+    Each writer has its own, since a cluster's locks may fail or hold on one machine only. Where
+    they work, writers of one target take turns, and each removes what a killed one left.
+    """
+    guard = target.with_name(f".{target.name}.partial")
+    scratch = Path(f"{guard}.{secrets.token_hex(4)}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with locked(guard) as descriptor:
+        if descriptor is not None:
+            # Only a killed writer leaves the file marked. Listing the folder is too slow otherwise.
+            for file in target.parent.iterdir() if os.fstat(descriptor).st_size else ():
+                if _guard_of(file) == guard != file:
+                    file.unlink(missing_ok=True)
+            os.ftruncate(descriptor, 1)
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def is_scratch(file: Path) -> bool:
+    return _guard_of(file) is not None
+
+
+def remove(file: Path) -> bool:
+    """Delete a file, unless it is the scratch file of a live writer. Says whether it is gone."""
+    with suppress(OSError):
+        if (guard := _guard_of(file)) is None:
+            file.unlink()
+        else:
+            with locked(guard, wait=False) as descriptor:
+                if (
+                    descriptor is not None
+                    or file.stat().st_mtime < time.time() - _ABANDONED_SECONDS
+                ):
+                    file.unlink()
+    return not file.exists()
+
+
+def _guard_of(file: Path) -> Path | None:
+    found = _SCRATCH.fullmatch(file.name)
+    return file.with_name(found[1]) if found else None
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[int | None]:
+    """Hold an exclusive lock on the file `path`, which is deleted afterwards.
+
+    Yields its descriptor, or None if the file system has no locks and so nobody is kept out.
     Without `wait`, a lock that another holds raises BlockingIOError.
     """
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _lock(descriptor, wait)
+            is_held = _flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if _is_at(descriptor, path):
-                yield descriptor
+                try:
+                    yield descriptor if is_held else None
+                finally:
+                    with suppress(OSError):
+                        path.unlink()
                 return
         finally:
+            _flock(descriptor, fcntl.LOCK_UN)  # A process forked meanwhile would keep it.
             os.close(descriptor)
 
 
-def _lock(descriptor: int, wait: bool) -> None:
+def _flock(descriptor: int, operation: int) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, operation)
     except BlockingIOError:
         raise
     except OSError:
-        pass  # Some cluster file systems have no locks. A rename is atomic there all the same.
+        return False
+    return True
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

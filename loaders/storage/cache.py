@@ -3,14 +3,13 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-from filelock import FileLock
 
 from loaders.errors import ShardcatError
-from loaders.storage.atomic import locked, publish
+from loaders.storage.atomic import is_scratch, locked, publish, remove
 from loaders.storage.files import map_file
 from loaders.storage.scratch import REMEDY, CacheFolder
 from loaders.units import size_setting
@@ -42,7 +41,7 @@ class Cache:
         if found := _open(path):
             return *found, True
         try:
-            with FileLock(self._home.place("locks") / key[:3]):
+            with locked(self._home.place("locks") / key[:3]):
                 if found := _open(path):
                     return *found, True
                 with publish(path, durable=False, remedy=REMEDY) as scratch:
@@ -79,7 +78,7 @@ class Cache:
     def clear(self) -> None:
         """Remove all entries. Processes that have them mapped are not disturbed."""
         for path, _ in self._entries():
-            _evict(path)
+            remove(path)
         shutil.rmtree(self.folder / "checked", ignore_errors=True)
 
     def _entries(self) -> list[tuple[Path, os.stat_result]]:
@@ -102,19 +101,9 @@ class Cache:
         room = self.limit // 16 if len(entries) > 256 else 0
         self._stride = max(room // 64, min(room // 2, 1 << 20))
         for path, status in entries:
-            if (used > self.limit - room or path.suffix == ".partial") and _evict(path):
+            if (used > self.limit - room or is_scratch(path)) and remove(path):
                 used -= status.st_size
         self._allowance = max((self.limit - used) // 64, self._stride)
-
-
-def _evict(path: Path) -> bool:
-    """Whether the file is gone. One that is being written stays; a killed writer's does not."""
-    try:
-        with locked(path, wait=False) if path.suffix == ".partial" else nullcontext():
-            path.unlink(missing_ok=True)
-    except OSError:
-        return False
-    return True
 
 
 def _open(path: Path) -> tuple[list[pa.RecordBatch], int] | None:

@@ -57,7 +57,7 @@ def disk_full_at(size):
 
 
 def litter(folder="."):
-    return [path for end in ("partial", "lock", "wal") for path in Path(folder).rglob(f"*.{end}")]
+    return [path for end in ("partial*", "lock", "wal") for path in Path(folder).rglob(f"*.{end}")]
 
 
 def write_noise(path, rows=200_000):
@@ -123,7 +123,7 @@ def test_failed_cache_write_leaves_no_entry(cat):
         ManifestDataset(manifest)[0]
     first = cat.manifest(f"{EVERYTHING} WHERE shard_index = 0", "first")
     kill_after("loaders.storage.cache._write", 1, "cache", "warm", first.path)
-    assert len(litter(cache)) == 1
+    assert litter(cache)
 
     assert ManifestDataset(manifest)[10_000]["x"] == np.random.default_rng(0).random()
     assert litter(cache) == []
