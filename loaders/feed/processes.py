@@ -1,12 +1,15 @@
 """Run a BatchMaker in persistent worker processes. They are for users' own Python code."""
 
-import io
+import errno
+import math
 import pickle
+import shutil
 import signal
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from loaders.arrays.columns import Allocate, Array
-from loaders.errors import ShardcatError
-from loaders.feed.batches import BatchMaker, Results
+from loaders.errors import ShardcatError, UsageError
+from loaders.feed import pickling
+from loaders.feed.batches import BatchMaker, Results, StepResult
 from loaders.feed.threads import Workers
 from loaders.order.plan import Step
 
@@ -37,7 +41,7 @@ class Processes(Workers):
         # torch maps a block that arrives again only if the last mapping of it is gone.
         self._blocks: deque[torch.Tensor] = deque(maxlen=count * _BLOCKS_EACH)
         self._loader: DataLoader[Any] = DataLoader(
-            _Service(maker),
+            _Service(maker, count),
             batch_size=None,
             sampler=self._feed,
             num_workers=count,
@@ -71,7 +75,15 @@ class Processes(Workers):
 
     def _started(self) -> Any:
         is_new = self._loader._iterator is None
-        running: Any = iter(self._loader)
+        try:
+            running: Any = iter(self._loader)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise ShardcatError(
+                "Worker processes cannot start, as /dev/shm is full. "
+                "Enlarge it (docker run --shm-size=1g), or pass num_workers=0."
+            ) from error
         if is_new:
             # Collected with it in a cycle, the queues would close before it could tell the
             # workers to stop, and it would wait seconds for each.
@@ -105,49 +117,58 @@ def _unchanged(value: Any) -> Any:
 class _Service(Dataset[Any]):
     """In a worker: make a task's batches, and put all their large tensors in one shared block."""
 
-    def __init__(self, maker: BatchMaker) -> None:
-        self._maker = maker
-        self._blocks: deque[torch.Tensor] = deque()
+    def __init__(self, maker: BatchMaker | UsageError, workers: int) -> None:
+        self._maker, self._workers = maker, workers
+        self._blocks: deque[torch.Tensor | None] = deque([None] * _BLOCKS_EACH)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (pickling.for_worker(self._maker), self._workers)
 
     def __getitem__(self, task: Any) -> tuple[bytes, list[int], torch.Tensor | None]:
-        results = self._maker.make(task)
+        if isinstance(self._maker, UsageError):
+            results = Results([StepResult(None, self._maker, ())], 0, 0, 0, 0)
+        else:
+            results = self._maker.make(task)
         for made in results.made:
             made.error = made.error and _portable(made.error)
-        large: list[memoryview] = []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes >= _PIPE_BYTES:
-                large.append(buffer.raw())
-            return buffer.raw().nbytes < _PIPE_BYTES
-
-        _Pickler(out := io.BytesIO(), 5, buffer_callback=in_band).dump(results)
+        pickled, large = pickling.for_loader(results, _PIPE_BYTES)
         sizes = [block.nbytes for block in large]
         if not large:
-            return out.getvalue(), sizes, None
-        shared = self._next_block(total := sum(sizes))
+            return pickled, sizes, None
+        if (shared := self._next_block(total := sum(sizes))) is None:
+            return pickling.for_loader(results, math.inf)[0], [], None
         np.concatenate([np.frombuffer(b, np.uint8) for b in large], out=shared.numpy()[:total])
-        return out.getvalue(), sizes, shared
+        return pickled, sizes, shared
 
-    def _next_block(self, size: int) -> torch.Tensor:
+    def _next_block(self, size: int) -> torch.Tensor | None:
         """Blocks are used in turn: a new one's pages would cost more than the copy into them."""
-        block = self._blocks.popleft() if len(self._blocks) == _BLOCKS_EACH else None
+        block = self._blocks.popleft()
         if block is None or len(block) < size:
-            storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-            block = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            block = _new_block(size, self._workers)
         self._blocks.append(block)
         return block
 
 
-class _Pickler(pickle.Pickler):
-    """Sends tensors as arrays. torch's own way costs a file descriptor for each."""
+def _arrived(pickled: bytes, workers: int) -> _Service:
+    """An error here would end the worker, and torch would report only that. So it is kept."""
+    try:
+        return _Service(pickling.in_worker(pickled), workers)
+    except UsageError as error:
+        return _Service(error, workers)
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.requires_grad:
-            return NotImplemented
-        try:
-            return torch.from_numpy, (value.numpy(),)
-        except (TypeError, RuntimeError):
-            return NotImplemented
+
+def _new_block(size: int, workers: int) -> torch.Tensor | None:
+    """Shared memory, or None if there is too little."""
+    # Older torch does not reserve the pages, and writing to one that is missing kills the worker.
+    # So there must be room even if all workers take a block at this moment.
+    with suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free < size * workers:
+            return None
+    try:
+        storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        return None
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def _portable(error: Exception) -> Exception:
