@@ -7,13 +7,21 @@ from itertools import islice
 from pathlib import Path
 
 import datasets
-import litdata
 import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
 from benchmarks.corpora import text_corpus, tile_corpus, token_corpus
-from benchmarks.harness import all_rows, compare, drain, drop_pages, race, scratch
+from benchmarks.harness import (
+    all_rows,
+    both_ways,
+    compare,
+    drain,
+    drop_pages,
+    on_cores,
+    race,
+    scratch,
+)
 from benchmarks.tiles import shuffled_webdataset
 from benchmarks.tokens import BareMap, joined_streams
 from loaders import Blocks, Loader, ManifestDataset
@@ -25,16 +33,17 @@ def ours_from_raw(corpus: Path) -> int:
     return len(batch["text"]) // 256
 
 
-def datasets_from_raw(corpus: Path) -> int:
+def datasets_from_raw(corpus: Path, workers: int) -> int:
     files = sorted(map(str, corpus.glob("*.parquet")))
-    peer = datasets.Dataset.from_parquet(files, cache_dir=str(scratch("cold-huggingface")))
+    peer = datasets.Dataset.from_parquet(
+        files, cache_dir=str(scratch("cold-huggingface")), num_proc=workers or None
+    )
     return len(next(iter(DataLoader(peer, 256, shuffle=True)))["text"]) // 256
 
 
 def litdata_from_raw(corpus: Path) -> int:
     litdata_peer.convert("text", corpus, target := scratch("cold-litdata"))
-    peer = litdata.StreamingDataset(str(target), shuffle=True)
-    return len(next(iter(litdata.StreamingDataLoader(peer, batch_size=256)))["text"]) // 256
+    return len(next(iter(litdata_peer.loader(target, 256, 0)))["text"]) // 256
 
 
 def time_first_batch() -> None:
@@ -49,11 +58,11 @@ def time_first_batch() -> None:
 
     # LitData's conversion takes most of a minute, so it gets fewer rounds.
     ours = {"shardcat": partial(ours_from_raw, corpus)}
-    for peer, side, rounds in (
-        ("datasets", datasets_from_raw, 7),
-        ("LitData", litdata_from_raw, 3),
+    for peer, sides, rounds in (
+        ("datasets", both_ways("datasets", lambda n: partial(datasets_from_raw, corpus, n)), 7),
+        ("LitData", {"LitData": partial(litdata_from_raw, corpus)}, 3),
     ):
-        rates = race(ours | {peer: partial(side, corpus)}, rounds, warm=False, reset=reset)
+        rates = race({**ours, **sides}, rounds, warm=False, reset=reset)
         compare("raw Parquet to the first batch", rates, peer, 1)
     reset()
 
@@ -71,7 +80,9 @@ def time_cold_tokens() -> None:
         drop_pages(joined.parent)
 
     sides = {"shardcat": ours, "a bare map": lambda: drain(BareMap(joined), 500, 32)()}
-    compare("tokens from disk", race(sides, 3, warm=False, reset=reset), "a bare map", None)
+    with on_cores(1):
+        rates = race(sides, 3, warm=False, reset=reset)
+    compare("tokens from disk, one core", rates, "a bare map", None)
 
 
 def time_cold_pages() -> None:
@@ -85,12 +96,13 @@ def time_cold_pages() -> None:
         dataset = ManifestDataset(manifest, columns=["jpg"], images="tensor")
         return sum(len(b["jpg"]) for b in islice(Loader(dataset, 64, shuffle=shuffle), 100))
 
-    def theirs() -> int:
+    def theirs(workers: int) -> int:
         web = shuffled_webdataset(tars)
-        return sum(map(len, islice(DataLoader(web, 64), 100)))
+        return sum(map(len, islice(DataLoader(web, 64, num_workers=workers), 100)))
 
     sides = {"shardcat": partial(ours, True), "blocks": partial(ours, Blocks(250, 8))}
-    rates = race({**sides, "webdataset": theirs}, 3, False, partial(drop_pages, corpus))
+    peers = both_ways("webdataset", lambda workers: partial(theirs, workers))
+    rates = race({**sides, **peers}, 3, False, partial(drop_pages, corpus))
     compare("tiles from disk, global shuffle", rates, "webdataset", None)
     compare("tiles from disk, Blocks", rates, "webdataset", None, ours="blocks")
 

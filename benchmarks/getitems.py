@@ -8,7 +8,7 @@ import numpy as np
 
 import loaders
 from benchmarks.corpora import text_corpus
-from benchmarks.harness import HOME, all_rows, compare, race, require
+from benchmarks.harness import HOME, all_rows, compare, on_cores, race, require
 
 
 def main() -> None:
@@ -28,8 +28,9 @@ def main() -> None:
     def read(dataset: Any) -> int:
         return sum(len(dataset.__getitems__(batch)) for batch in batches)
 
-    rates = race({"shardcat": partial(read, ours), "datasets": partial(read, peer)})
-    compare("text, __getitems__", rates, "datasets", 4)
+    with on_cores(1):
+        rates = race({"shardcat": partial(read, ours), "datasets": partial(read, peer)})
+    compare("text, __getitems__, one core", rates, "datasets", 4)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,8 @@ from catalog import Catalog
 
 HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir()) / "shardcat-bench")
 ROUNDS = 5
+CORES = 2
+_WITH_WORKERS = f" with {CORES} workers"
 
 
 def prepared(name: str, write: Callable[[Path], object]) -> Path:
@@ -79,10 +82,29 @@ def race(
     return rates
 
 
+def both_ways(
+    peer: str, side: Callable[[int], Callable[[], float]]
+) -> dict[str, Callable[[], float]]:
+    """A peer with no workers, and with one for each core. `compare` takes the faster."""
+    return {peer: side(0), peer + _WITH_WORKERS: side(CORES)}
+
+
+@contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Keep this thread, and the threads and processes that it starts, to so many cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def compare(
     work: str, rates: Mapping[str, Rates], peer: str, target: float | None, ours: str = "shardcat"
 ) -> None:
     """Print the median of the rounds' ratios, their spread, and both median rates."""
+    peer = max({peer, peer + _WITH_WORKERS} & rates.keys(), key=lambda name: rates[name].median)
     ratios = [a / b for a, b in zip(rates[ours].rounds, rates[peer].rounds, strict=True)]
     ratio = statistics.median(ratios)
     outcome = "" if target is None else verdict(target, ratio >= target)

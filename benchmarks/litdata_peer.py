@@ -1,4 +1,4 @@
-"""Convert corpora to LitData's own format, as its documentation does."""
+"""Convert corpora to LitData's own format and read them, as its documentation does."""
 
 import contextlib
 import os
@@ -33,6 +33,13 @@ def convert(kind: str, corpus: Path, target: Path) -> None:
     env = os.environ | {"DATA_OPTIMIZER_CACHE_FOLDER": f"{target}.chunks"}
     command = [sys.executable, "-m", "benchmarks.litdata_peer", kind, str(corpus), str(target)]
     subprocess.run(command, env=env, check=True, capture_output=True)
+
+
+def loader(folder: Path, batch_size: int, workers: int, **options: Any) -> Any:
+    import litdata
+
+    dataset = litdata.StreamingDataset(str(folder), shuffle=True, **options)
+    return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers)
 
 
 def _optimize(kind: str, corpus: Path, target: str) -> None:

@@ -5,7 +5,16 @@ from functools import partial
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import all_rows, baseline, compare, drain, prepared, race, require
+from benchmarks.harness import (
+    all_rows,
+    baseline,
+    both_ways,
+    compare,
+    drain,
+    prepared,
+    race,
+    require,
+)
 from examples.synthetic import write_protein
 from loaders import GroupBy, Loader, ManifestDataset, Shards, TrimPadding
 
@@ -34,7 +43,9 @@ def main() -> None:
         {
             "shardcat": drain(loader(shuffle=Shards()), 4800, 1),
             "two workers": drain(loader(shuffle=Shards(), num_workers=2), 4800, 1),
-            "the script": drain(DataLoader(theirs, None), 480, 1),
+            **both_ways(
+                "the script", lambda n: drain(DataLoader(theirs, None, num_workers=n), 480, 1)
+            ),
         }
     )
     compare("protein, sub-batches", rates, "the script", 10)

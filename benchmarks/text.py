@@ -3,12 +3,11 @@
 from functools import partial
 
 import datasets
-import litdata
 from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
 from benchmarks.corpora import text_corpus
-from benchmarks.harness import HOME, all_rows, compare, drain, prepared, race, require
+from benchmarks.harness import HOME, all_rows, both_ways, compare, drain, prepared, race, require
 from examples.synthetic import write_text
 from loaders import Loader, ManifestDataset
 
@@ -29,14 +28,18 @@ def main() -> None:
     require(batch["text"] == peer[batch["id"].tolist()]["text"], "the texts are those of the ids")
     require(len((batch["id"] // 5000).unique()) > 100, "a batch draws on most shards")
 
-    streaming = litdata.StreamingDataset(str(converted), shuffle=True)
     rates = race(
         {
             "shardcat": drain(Loader(ours, 256, shuffle=True), 4000, 256),
             "two workers": drain(Loader(ours, 256, shuffle=True, num_workers=2), 4000, 256),
             "a tenth of the rows and shards": drain(Loader(fewer, 256, shuffle=True), 4000, 256),
-            "datasets": drain(DataLoader(peer, 256, shuffle=True), 400, 256),
-            "LitData": drain(litdata.StreamingDataLoader(streaming, batch_size=256), 400, 256),
+            **both_ways(
+                "datasets",
+                lambda n: drain(DataLoader(peer, 256, shuffle=True, num_workers=n), 400, 256),
+            ),
+            **both_ways(
+                "LitData", lambda n: drain(litdata_peer.loader(converted, 256, n), 400, 256)
+            ),
         }
     )
     compare("text", rates, "datasets", 8)

@@ -2,15 +2,13 @@
 
 import io
 import json
-import os
 import tarfile
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import litdata
 import numpy as np
 import simplejpeg
 import torch
@@ -20,7 +18,19 @@ from torch.utils.data import DataLoader
 
 from benchmarks import litdata_peer
 from benchmarks.corpora import tile_corpus
-from benchmarks.harness import all_rows, baseline, compare, drain, prepared, race, require, scratch
+from benchmarks.harness import (
+    CORES,
+    all_rows,
+    baseline,
+    both_ways,
+    compare,
+    drain,
+    on_cores,
+    prepared,
+    race,
+    require,
+    scratch,
+)
 from catalog import Catalog
 from loaders import Loader, ManifestDataset
 
@@ -40,7 +50,7 @@ def with_simplejpeg(row: dict[str, Any]) -> torch.Tensor:
 
 
 def shuffled_webdataset(tars: list[str]) -> Any:
-    return webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_pillow)
+    return webdataset.WebDataset(tars, shardshuffle=100).shuffle(1000).map(with_simplejpeg)
 
 
 def cropped(image: torch.Tensor) -> torch.Tensor:
@@ -82,30 +92,28 @@ def time_reading(corpus: Path, tars: list[str]) -> None:
     floor = partial(decode_only, [row["jpg"] for row in rows])
 
     converted = prepared("tiles-litdata", partial(litdata_peer.convert, "tiles", corpus))
-    streaming = litdata.StreamingDataset(str(converted), shuffle=True, transform=with_simplejpeg)
+    streamed = partial(litdata_peer.loader, converted, BATCH, transform=with_simplejpeg)
     web = shuffled_webdataset(tars)
     rates = race(
         {
             "shardcat": drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH),
             "two workers": drain(Loader(ours, BATCH, shuffle=True, num_workers=2), BATCHES, BATCH),
-            "webdataset": drain(DataLoader(web, BATCH), BATCHES // 2, BATCH),
-            "LitData": drain(
-                litdata.StreamingDataLoader(streaming, batch_size=BATCH), BATCHES // 2, BATCH
+            **both_ways(
+                "webdataset", lambda n: drain(DataLoader(web, BATCH, num_workers=n), BATCHES, BATCH)
             ),
+            **both_ways("LitData", lambda n: drain(streamed(n), BATCHES, BATCH)),
         }
     )
     for peer, target in (("webdataset", 4), ("LitData", 1.5)):
         compare("tiles, two cores", rates, peer, target)
     compare("tiles, two workers", rates, "shardcat", 0.8, ours="two workers")
 
-    cores = sorted(os.sched_getaffinity(0))
     for count, name in ((2, "two cores"), (1, "one core")):
-        os.sched_setaffinity(0, cores[:count])
-        loader = drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH)
-        # The gap to the floor is smaller than a round's noise, so this takes many rounds.
-        rates = race({"shardcat": loader, "decoding alone": partial(floor, count)}, rounds=21)
+        with on_cores(count):
+            loader = drain(Loader(ours, BATCH, shuffle=True), BATCHES, BATCH)
+            # The gap to the floor is smaller than a round's noise, so this takes many rounds.
+            rates = race({"shardcat": loader, "decoding alone": partial(floor, count)}, rounds=21)
         compare(f"tiles, {name}", rates, "decoding alone", 0.85)
-    os.sched_setaffinity(0, cores)
 
 
 def time_transforms(corpus: Path, tars: list[str]) -> None:
@@ -136,10 +144,14 @@ def time_filtering(corpus: Path, tars: list[str]) -> None:
     manifest = catalog.manifest("SELECT sample_id FROM samples WHERE mag = 20", f"{catalog.path}.m")
     ours = Loader(ManifestDataset(manifest, columns=["jpg"], images="tensor"), BATCH, shuffle=True)
     stream = script.OpenPathWds(tars, as_tensor, mag=20.0)
-    theirs = DataLoader(
-        stream, BATCH, collate_fn=lambda items: torch.stack([i[0][0] for i in items])
-    )
-    rates = race({"shardcat": drain(ours, BATCHES, BATCH), "the script": drain(theirs, 10, BATCH)})
+
+    def theirs(workers: int) -> Callable[[], float]:
+        def stacked(items: list[Any]) -> torch.Tensor:
+            return torch.stack([item[0][0] for item in items])
+
+        return drain(DataLoader(stream, BATCH, collate_fn=stacked, num_workers=workers), 30, BATCH)
+
+    rates = race({"shardcat": drain(ours, BATCHES, BATCH), **both_ways("the script", theirs)})
     compare("tiles, keeping one in four", rates, "the script", 6)
 
 
@@ -148,10 +160,15 @@ def time_indexing(corpus: Path, tars: list[str]) -> None:
         catalog = Catalog(scratch("tiles-build") / "catalog.duckdb")
         return catalog.build(corpus / "shards", workers=workers).rows
 
-    sides = {"shardcat": partial(build, None), "one thread": partial(build, 1)}
-    rates = race(sides | {"tarfile": partial(read_with_tarfile, tars)})
-    compare("build of tars", rates, "tarfile", 6)
-    compare("build of tars, one thread", rates, "tarfile", None, ours="one thread")
+    def in_processes() -> int:
+        with ProcessPoolExecutor(CORES) as pool:
+            return sum(pool.map(read_with_tarfile, ([tar] for tar in tars)))
+
+    rates = race({"shardcat": partial(build, None), "tarfile": in_processes})
+    compare("build of tars, two cores", rates, "tarfile", 6)
+    with on_cores(1):
+        rates = race({"shardcat": partial(build, 1), "tarfile": partial(read_with_tarfile, tars)})
+    compare("build of tars, one core", rates, "tarfile", None)
 
 
 def main() -> None:

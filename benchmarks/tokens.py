@@ -1,6 +1,6 @@
 """Shuffled batches of 32 windows of 2,048 tokens, beside LitData and a bare memory map."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,16 @@ import torch
 
 from benchmarks import litdata_peer
 from benchmarks.corpora import token_corpus
-from benchmarks.harness import all_rows, compare, drain, prepared, race, require
+from benchmarks.harness import (
+    all_rows,
+    both_ways,
+    compare,
+    drain,
+    on_cores,
+    prepared,
+    race,
+    require,
+)
 from loaders import Loader, ManifestDataset
 
 
@@ -46,19 +55,21 @@ def main() -> None:
     expected = floor.windows[((ids >> 32) - 1) * 8000 + (ids & 0xFFFFFFFF)]
     require(np.array_equal(batch["tokens"], expected), "the windows are those of the ids")
 
-    windows = litdata.TokensLoader(block_size=2048)
-    streaming = litdata.StreamingDataset(str(converted), item_loader=windows, shuffle=True)
+    def streamed(workers: int) -> Callable[[], float]:
+        windows = litdata.TokensLoader(block_size=2048)
+        return drain(litdata_peer.loader(converted, 32, workers, item_loader=windows), 1000, 32)
+
+    def shuffled(workers: int) -> Callable[[], float]:
+        return drain(Loader(ours, 32, shuffle=True, num_workers=workers), 5000, 32)
+
     rates = race(
-        {
-            "shardcat": drain(Loader(ours, 32, shuffle=True), 5000, 32),
-            "two workers": drain(Loader(ours, 32, shuffle=True, num_workers=2), 5000, 32),
-            "a bare map": drain(floor, 5000, 32),
-            "LitData": drain(litdata.StreamingDataLoader(streaming, batch_size=32), 1000, 32),
-        }
+        {"shardcat": shuffled(0), "two workers": shuffled(2), **both_ways("LitData", streamed)}
     )
     compare("tokens", rates, "LitData", 4)
-    compare("tokens", rates, "a bare map", 0.7)
     compare("tokens, two workers", rates, "shardcat", 0.8, ours="two workers")
+    with on_cores(1):
+        rates = race({"shardcat": shuffled(0), "a bare map": drain(floor, 5000, 32)})
+    compare("tokens, one core", rates, "a bare map", 0.7)
 
 
 if __name__ == "__main__":
