@@ -1,11 +1,13 @@
 """The manual is true: its examples run as written, it names every flag, and its links resolve."""
 
+import io
 import re
 import runpy
 import shlex
 import shutil
 import subprocess
 from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -56,22 +58,26 @@ def shell_commands(script):
 
 
 def follow(text):
-    """Run the fenced blocks. Python that opens with `# name.py` is a file to save."""
-    blocks = FENCED.findall(text)
+    """Run the fenced blocks. A `text` block is what the last command or program printed."""
+    blocks, printed = FENCED.findall(text), None
     assert blocks
     for language, code in blocks:
         if language == "sh":
             for command, words in shell_commands(code):
                 if words[0] == "catalog":
-                    run(*words[1:]).ok()
+                    printed = run(*words[1:]).ok()
                 elif words[0] not in ("make", "pip"):
                     subprocess.run(["bash", "-ec", command], check=True)
-        elif named := re.match(r"# (\w+\.py)\n", code):
+        elif language == "text":
+            assert printed == code
+        elif named := re.match(r"# (\w+\.py)\n", code):  # A file to save.
             Path(named[1]).write_text(code)
         else:
             assert language == "python"
             Path("example.py").write_text(code)
-            runpy.run_path("example.py", run_name="__main__")
+            with redirect_stdout(io.StringIO()) as output:
+                runpy.run_path("example.py", run_name="__main__")
+            printed = output.getvalue()
 
 
 def ids(cat, manifest):
@@ -86,6 +92,10 @@ def values(cat, manifest, expression):
 def test_readme(demo):
     Path("train.manifest").unlink()
     follow(PAGES[CHECKOUT / "README.md"])
+
+
+def test_concepts_page():
+    follow(PAGES[CHECKOUT / "docs/concepts.md"])
 
 
 def test_sql_page(demo):
