@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from catalog.db.types import index_type, indexable
+from loaders.arrays.as_written import plain
 from loaders.arrays.columns import tensor_to_arrow
 from loaders.arrays.widen import conform, has_big_integers, widen_all
 from loaders.errors import ShardcatError, listed
@@ -31,7 +32,7 @@ def named_columns(result: Any, prefix: str | None, rows: int) -> dict[str, pa.Ar
     for key, values in result.items():
         name = str(key) if not prefix else prefix if len(result) == 1 else f"{prefix}_{key}"
         try:
-            columns[name] = _as_arrow(values)
+            columns[name] = plain(_as_arrow(values))
         except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
             raise ShardcatError(
                 f"the function's {key!r} is not a column of one type ({error}). "

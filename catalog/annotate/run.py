@@ -99,13 +99,14 @@ def _annotate(
 
     size = sum(shard.entries[""].stamp.size for shard in todo)
     count = 1 if annotator.IN_PROCESS else choose_workers(workers, len(todo), size)
-    empty = 0
+    empty, warnings = 0, list[str]()
     with (
         closing(map_shards(annotate_shard, map(job, todo), count)) as scans,
         progress_bar(f"Annotating {name}", len(todo)) as step,
         saving(save) as add,
     ):
         for scan, shard in zip(scans, todo, strict=True):
+            warnings += scan.warnings
             choices = scan.choices().items()
             if any(decided.setdefault(field, choice) != choice for (_, field), choice in choices):
                 # The sidecar exists, and is only indexed anew.
@@ -114,6 +115,7 @@ def _annotate(
             report.annotated += 1
             empty += min(found.values.null_count for found in scan.fields().values())
             step()
+    warn_all(warnings[:1])
     if empty and annotator.NULL_WARNING:
         log.warning(annotator.NULL_WARNING, plural(empty, "row"))
     if readers and (stale or not resumed):

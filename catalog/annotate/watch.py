@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from catalog.annotate.annotators.base import BatchFunction
+from loaders.arrays.as_written import is_plain, is_refusal, plain
 
 _NO_VALUES = {"schema", "column_names", "num_columns", "num_rows", "shape"}
 
@@ -19,9 +20,20 @@ class Watcher:
 
     def forget(self) -> None:
         self.named: set[str] = set()
-        self.read_all = False
+        self.read_all = self.needed_plain_types = False
 
     def __call__(self, batch: pa.RecordBatch) -> Any:
+        try:
+            return self._watched(batch)
+        except Exception as error:
+            # Arrow's compute functions take no extension types.
+            if not is_refusal(error) or all(map(is_plain, batch.schema.types)):
+                raise
+        self.needed_plain_types = True
+        columns, schema = list(map(plain, batch.columns)), batch.schema
+        return self._watched(pa.record_batch(columns, schema.names, metadata=schema.metadata))
+
+    def _watched(self, batch: pa.RecordBatch) -> Any:
         if not self._needs_real_batch:
             try:
                 return self._function(WatchedBatch(batch, self))

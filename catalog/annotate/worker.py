@@ -48,9 +48,16 @@ def forget_function() -> None:
 def annotate_shard(job: Job) -> ShardScan:
     """Write the shard's sidecar, unless an interrupted run did, and index it."""
     place = _place(job)
-    path = place.path
+    path, warnings = place.path, []
     if not os.path.exists(path):
-        table = _compute(job)
+        watcher = _watcher(job)
+        table = _compute(job, watcher)
+        if watcher.needed_plain_types:
+            warnings.append(
+                f"{job.shard.path} has irregular JSON that the function cannot take as written. "
+                "It was called again with missing keys as null, and mixed values as floats or "
+                "text. For the values as written, use only `to_pylist()` on such columns."
+            )
         with (
             publish(Path(path)) as scratch,
             pa.OSFile(str(scratch), "wb") as sink,
@@ -63,7 +70,9 @@ def annotate_shard(job: Job) -> ShardScan:
         table = pa.ipc.open_stream(storage.map_file(path)).read_all()
     file.layout.extra |= {"inputs": _inputs_of(table.schema), "outputs": output_digests(table)}
     part = PartScan(place, storage.stamp(path), "arrow", file.layout, index)
-    return ShardScan(job.shard.name, job.shard.rows, parts={job.annotator.name: part})
+    return ShardScan(
+        job.shard.name, job.shard.rows, parts={job.annotator.name: part}, warnings=warnings
+    )
 
 
 def _place(job: Job) -> Place:
@@ -86,8 +95,7 @@ def _inputs_of(schema: pa.Schema) -> Signatures:
     return dict(json.loads((schema.metadata or {}).get(_INPUTS, "{}")))
 
 
-def _compute(job: Job) -> pa.Table:
-    shard, results, row = job.shard, [], 0
+def _watcher(job: Job) -> Watcher:
     if job.run not in _made:
         try:
             _made[job.run] = Watcher(job.annotator.start())
@@ -97,9 +105,13 @@ def _compute(job: Job) -> pa.Table:
             raise ShardcatError(
                 f"Setting up the {job.annotator.identity} {_raised(error)}"
             ) from error
+    _made[job.run].forget()
+    return _made[job.run]
+
+
+def _compute(job: Job, watcher: Watcher) -> pa.Table:
+    shard, results, row = job.shard, [], 0
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
-    watcher = _made[job.run]
-    watcher.forget()
     for batch in shard.batches(job.annotator.inputs, job.batch_size):
         where = f"{shard.path} rows {row:,} to {row + batch.num_rows - 1:,}"
         try:

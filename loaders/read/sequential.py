@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from loaders.arrays.as_written import as_written
 from loaders.arrays.columns import Column, Found, Ints, as_list, stored_dtype
+from loaders.arrays.from_json import numeric_kind
 from loaders.arrays.gather import Gather
 from loaders.arrays.to_arrow import to_arrow
+from loaders.arrays.widen import HUGE, conform, from_python
 from loaders.formats.base import Fields, File
 from loaders.formats.tensor.arrays import as_arrow
 from loaders.manifest.file import Locations, Manifest
-from loaders.manifest.header import DatasetInfo
+from loaders.manifest.header import ColumnInfo, DatasetInfo
 from loaders.media.decoders import Decoder
 from loaders.read.file_table import FileTable
 from loaders.read.route import Route, wanted_parts
@@ -71,11 +74,13 @@ class Shard:
 
     def batches(self, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
         """Arrow batches with `sample_id` and these columns, or all. Images stay encoded."""
-        known = [c.name for c in self.dataset.columns if names is None or c.name in names]
+        infos = {c.name: c for c in self.dataset.columns if names is None or c.name in names}
+        # The build has not seen all the values of a shard that it did not open.
+        typed = {n: c for n, c in infos.items() if c.part or not self.dataset.unscanned}
         for stretch in self.stretches(names, rows, None):
             at = stretch.at
-            found = dict.fromkeys(["sample_id", *known, *(names or ())], pa.nulls(len(at)))
-            found |= {name: _as_arrow(column) for name, column in stretch.read(at).items()}
+            found = dict.fromkeys(["sample_id", *infos, *(names or ())], pa.nulls(len(at)))
+            found |= {name: _as_arrow(c, typed.get(name)) for name, c in stretch.read(at).items()}
             yield pa.record_batch(found | {"sample_id": pa.array(at.ids)})
 
 
@@ -114,10 +119,17 @@ class _InHand:
         return columns | Gather([self._batch.select(odd)]).take(rows, None) if odd else columns
 
 
-def _as_arrow(column: Column | pa.Array) -> pa.Array:
-    if isinstance(column, list):
+def _as_arrow(column: Column | pa.Array, info: ColumnInfo | None) -> pa.Array:
+    """Columns of numbers come in the dataset's type, and other JSON as it was written."""
+    if not isinstance(column, list):
+        return as_arrow(column) if isinstance(column, np.ndarray) else column
+    if any(isinstance(value, np.ndarray) for value in column):
         return to_arrow(column)
-    return as_arrow(column) if isinstance(column, np.ndarray) else column
+    if info and (info.kind in ("number", "numbers") or info.arrow_type == HUGE):
+        return conform(from_python([None if v == {} else v for v in column]), info.arrow_type)
+    if info is None and numeric_kind((guess := from_python(column)).type)[0] != "plain":
+        return guess
+    return as_written(column)
 
 
 def _recut(entry: ShardFile, fields: Fields, rows: int) -> Iterator[pa.RecordBatch]:

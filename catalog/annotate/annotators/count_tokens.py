@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from loaders.arrays.as_written import plain
 from loaders.errors import ShardcatError, reason
 
 Encode = Callable[[list[str]], Any]
@@ -28,7 +29,7 @@ class CountTokens(Annotator):
         return partial(self._count, _load_tokenizer(self._tokenizer))
 
     def _count(self, encode: Encode, batch: pa.RecordBatch) -> pa.Array:
-        texts = batch[self._column].to_pylist()
+        texts = plain(batch[self._column]).to_pylist()
         present = [text for text in texts if text is not None]
         if set(map(type, present)) - {str}:
             kind = batch[self._column].type

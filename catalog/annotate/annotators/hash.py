@@ -31,5 +31,6 @@ def _bytes(value: Any) -> bytes:
     if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
         value = value["bytes"]
     if isinstance(value, bytes | str):
-        return value.encode() if isinstance(value, str) else value
+        # JSON allows half a surrogate pair, and UTF-8 does not.
+        return value.encode(errors="backslashreplace") if isinstance(value, str) else value
     return json.dumps(value, separators=(",", ":"), sort_keys=True, default=str).encode()

@@ -7,6 +7,7 @@ import pyarrow as pa
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
 from catalog.query.attach import read_table
 from loaders import formats, storage
+from loaders.arrays.as_written import plain
 from loaders.errors import ShardcatError, unknown
 from loaders.formats.compression import split_name
 
@@ -44,7 +45,7 @@ class Join(Annotator):
                 )
 
         def look_up(batch: pa.RecordBatch) -> pa.Table:
-            found = pa.array(map(rows.get, _keys(batch[self._column])), pa.int64())
+            found = pa.array(map(rows.get, _keys(plain(batch[self._column]))), pa.int64())
             return table.drop_columns([key]).take(found)
 
         return look_up
