@@ -10,7 +10,8 @@ from benchmarks.harness import HOME
 
 NAMES = (
     *("getitems", "text", "tokens", "tiles", "protein", "cold"),
-    *("shards", "selecting", "selecting_large", "ordering", "inspecting", "remote"),
+    *("shards", "many_datasets", "selecting", "selecting_large"),
+    *("ordering", "inspecting", "remote"),
 )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from catalog.db.connection import Connection, open_catalog, registered, scalar, 
 from catalog.db.records import Dataset
 from catalog.db.sqltext import quoted, script
 from loaders.arrays.widen import conform
+from loaders.errors import ShardcatError
 from loaders.order.permutation import subkeys
 
 
@@ -45,6 +46,12 @@ def remove_dataset(db: Path, name: str) -> None:
         records.load_dataset(connection, db, name)
     with claim_dataset(db, name), transaction(db) as connection:
         drop_dataset(connection, records.load_dataset(connection, db, name))
+        views.write_samples_view(connection, records.load_datasets(connection, db).values())
+
+
+def renew_samples_view(db: Path) -> None:
+    """Rewrite `samples`, unless the catalog is busy or read-only. Only speed depends on it."""
+    with suppress(ShardcatError), transaction(db) as connection:
         views.write_samples_view(connection, records.load_datasets(connection, db).values())
 
 

@@ -50,6 +50,7 @@ class _Before:
     """Where they were recorded, which after a move is not where they are."""
     had_bad: bool = False
     totals: Totals = (0, 0, None)
+    view_is_current: bool = True
 
 
 def build(db: Path, request: Request) -> BuildReport:
@@ -82,6 +83,7 @@ def _look(db: Path, name: str) -> _Before:
             dict(connection.sql("SELECT name, path FROM _index.roots").fetchall()),
             scalar(connection, "SELECT count(*) > 0 FROM bad_shards WHERE dataset = ?", name),
             _totals(connection, name),
+            views.is_current(connection),
         )
 
 
@@ -108,6 +110,7 @@ class _Build:
         self._decided = {(c.part, c.field): c.payload for c in columns if c.payload is not None}
         moved = any(before.roots.get(name) != root.path for name, root in dataset.roots.items())
         self._outdated = before.had_bad or moved or old is None or old.settings != dataset.settings
+        self._view_is_current = before.view_is_current
         self._totals, self._all_scanned = before.totals, False
         self._warnings: list[str] = []
         self._notes: list[str] = []
@@ -161,6 +164,8 @@ class _Build:
         # Settings that fit no shard are a mistake, and are not recorded.
         fits_none = self._start_over or 0 < len(bad) == len(self._plan.paths)
         if not scans and (fits_none or not (self._outdated or self._removed or bad)):
+            if not (fits_none or self._view_is_current):
+                commit.renew_samples_view(self._db)
             return
         with transaction(self._db) as connection:
             dataset, counted = self._current(connection)
@@ -178,7 +183,7 @@ class _Build:
             )
             self._write_bad(connection, dataset)
             self._totals = _totals(connection, dataset.name)
-        self._start_over, self._removed = False, []
+        self._start_over, self._removed, self._view_is_current = False, [], True
 
     def _current(self, connection: Connection) -> tuple[Dataset, str | None]:
         """The catalog's dataset under this build's settings, and what its token totals sum."""

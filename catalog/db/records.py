@@ -124,12 +124,15 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
         return next((p for p in paths if storage.exists(urls.resolve(beside[root], p))), None)
 
     places = roots.locate(known, str(db.parent), witness)
+    located: dict[str, dict[str, Root]] = defaultdict(dict)
+    for root in known:
+        located[root.dataset][root.name] = replace(root, path=places[root.name])
     return {
         name: Dataset(
             dataset_id,
             name,
             msgspec.json.decode(settings, type=Settings),
-            {r.name: replace(r, path=places[r.name]) for r in known if r.dataset == name},
+            located[name],
             columns[dataset_id],
         )
         for dataset_id, name, settings in connection.sql(

@@ -5,7 +5,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from catalog.db.connection import Connection
+from catalog.db.connection import Connection, scalar
 from catalog.db.records import Column, Dataset
 from catalog.db.sqltext import literal, quoted, script, sql_type
 from loaders.arrays.columns import is_list
@@ -19,7 +19,15 @@ BUILT_IN = (
 
 Role = Literal["source", "domain", "tokens"]
 
-_TYPES = {"dataset": "VARCHAR", "shard": "VARCHAR", "source": "VARCHAR", "domain": "VARCHAR"}
+_ROLES: tuple[Role, ...] = ("source", "domain", "tokens")
+_UNION_WIDTH = 16
+_COMMENT = "A row for each sample of every dataset."
+"""Marks `samples` as written in its present form. Change it to have builds rewrite the view."""
+_NO_ROWS = (
+    "SELECT NULL::BIGINT AS sample_id, NULL::VARCHAR AS dataset, NULL::BIGINT AS shard_id, "
+    "NULL::UBIGINT AS draw_key, NULL::VARCHAR AS source, NULL::VARCHAR AS domain, "
+    "NULL::BIGINT AS tokens WHERE false"
+)
 
 
 def feeding(dataset: Dataset, role: Role) -> Column | None:
@@ -62,8 +70,7 @@ def visible(dataset: Dataset) -> list[Column]:
         same = pa.types.is_integer(column.type) if role == "tokens" else column.type == TEXT
         return column.name == role and same and feeding(dataset, role) is column
 
-    roles: tuple[Role, ...] = ("source", "domain", "tokens")
-    return [c for c in dataset.columns if not any(is_shown_as(c, role) for role in roles)]
+    return [c for c in dataset.columns if not any(is_shown_as(c, role) for role in _ROLES)]
 
 
 def write_dataset_view(connection: Connection, dataset: Dataset) -> None:
@@ -88,7 +95,8 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
     for dataset in sorted(datasets, key=lambda dataset: dataset.id):
         for column in visible(dataset):
             holders.setdefault(column.sql_name.lower(), {})[dataset.name] = column
-    shared, notes = [], {}
+    own: dict[str, list[str]] = {dataset.name: [] for dataset in datasets}
+    names, notes = [], {}
     for key, columns in holders.items():
         name = next(iter(columns.values())).sql_name
         big = any(column.big and not column.payload for column in columns.values())
@@ -101,17 +109,41 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
                 f"The column {name!r} is left out of `samples`, as no type holds all its values. "
                 f"It is in {listed(views)}."
             )
-        else:
-            shared.append((quoted(name), sql_type(kind), columns))
-    selects = [
-        "SELECT "
-        + ", ".join(BUILT_IN)
-        + "".join(f", {n if d.name in has else 'NULL'}::{kind} AS {n}" for n, kind, has in shared)
-        + f" FROM by_dataset.{quoted(d.name)}"
-        for d in datasets
-    ]
-    types = _TYPES | {"draw_key": "UBIGINT"}
-    nulls = ", ".join(f"NULL::{types.get(name, 'BIGINT')} AS {name}" for name in BUILT_IN)
-    body = "\nUNION ALL\n".join(selects) or f"SELECT {nulls} WHERE false"
-    connection.execute(f"CREATE OR REPLACE VIEW samples AS\n{body}")
+            continue
+        names.append(quoted(name))
+        for holder, column in columns.items():
+            own[holder].append(f"r.{column.stored_as}::{sql_type(kind)} AS {quoted(name)}")
+    connection.execute(
+        script(
+            "samples_view",
+            rows=_union([_rows(dataset, own[dataset.name]) for dataset in datasets] or [_NO_ROWS]),
+            columns="".join(f",\n    r.{name}" for name in names),
+            comment=literal(_COMMENT),
+        )
+    )
     return notes
+
+
+def is_current(connection: Connection) -> bool:
+    """Whether `samples` has the form that `write_samples_view` gives it."""
+    views = "FROM duckdb_views() WHERE view_name = 'samples' AND comment = ?"
+    return bool(scalar(connection, f"SELECT count(*) {views}", _COMMENT))
+
+
+def _rows(dataset: Dataset, columns: list[str]) -> str:
+    built_in = ["r.sample_id", f"{literal(dataset.name)} AS dataset", "r.shard_id", "r.draw_key"]
+    built_in += [f"{expression(dataset, role)} AS {role}" for role in _ROLES]
+    return f"SELECT {', '.join(built_in + columns)} FROM {dataset.table} r"
+
+
+def _union(queries: list[str]) -> str:
+    """The queries' rows in turn, with NULL for the columns that one lacks.
+
+    DuckDB pads each branch of a union to the union's full width, so in a flat one the time to plan
+    grows as datasets times columns. In a tree, a branch is padded only to its neighbours' width.
+    """
+    joined = "\nUNION ALL BY NAME\n".join
+    while len(queries) > _UNION_WIDTH:
+        starts = range(0, len(queries), _UNION_WIDTH)
+        queries = [f"FROM ({joined(queries[at : at + _UNION_WIDTH])})" for at in starts]
+    return joined(queries)

@@ -3,6 +3,8 @@
 import duckdb
 import pyarrow as pa
 
+from catalog.db import views
+from catalog.db.connection import open_catalog
 from tests.support import (
     build_numbers,
     column,
@@ -96,3 +98,62 @@ def test_a_users_table_survives_a_build(cat):
         connection.execute("CREATE TABLE notes AS SELECT sample_id FROM samples WHERE n = 5")
     build_numbers(cat, "b")
     assert fetch(cat, "SELECT dataset, n FROM samples JOIN notes USING (sample_id)") == [("a", 5)]
+
+
+def test_many_datasets_keep_the_order_and_types_of_their_columns(cat, monkeypatch):
+    monkeypatch.setattr(views, "_UNION_WIDTH", 2)
+    own = {
+        "e": {"s": [{"shard": 1}], "n": pa.array([1], pa.int8())},
+        "d": {"first_row": [7], "r": [{"tokens": 2}]},
+        "c": {"N": [2.5], "tags": [["x"]]},
+        "b": {"n": [3], "s": [{"more": "y"}]},
+        "a": {"last": [True]},
+    }
+    for name, columns in own.items():
+        cat.build(write_arrow(f"{name}/s.arrow", columns).parent)
+
+    assert fetch(cat, "SELECT column_name, column_type FROM (DESCRIBE samples)")[10:] == [
+        ("draw_key", "UBIGINT"),
+        ("s", "STRUCT(shard BIGINT, more VARCHAR)"),
+        ("n", "DOUBLE"),
+        ("first_row", "BIGINT"),
+        ("r", "STRUCT(tokens BIGINT)"),
+        ("tags", "VARCHAR[]"),
+        ("last", "BOOLEAN"),
+    ]
+    assert fetch(cat, "SELECT dataset, n, first_row, s.more, last FROM samples ORDER BY 1") == [
+        ("a", None, None, None, True),
+        ("b", 3, None, "y", None),
+        ("c", 2.5, None, None, None),
+        ("d", None, 7, None, None),
+        ("e", 1, None, None, None),
+    ]
+    built_in = ", ".join(views.BUILT_IN)
+    assert fetch(cat, f"SELECT {built_in} FROM samples ORDER BY sample_id") == [
+        row for name in own for row in fetch(cat, f"SELECT {built_in} FROM by_dataset.{name}")
+    ]
+
+
+def test_samples_keeps_its_built_in_columns_when_the_last_dataset_is_dropped(cat, numbers):
+    before = fetch(cat, "DESCRIBE samples")
+    cat.drop("data")
+    assert fetch(cat, "DESCRIBE samples") == before[: len(views.BUILT_IN)]
+    assert column(cat, "SELECT count(*) FROM samples") == [0]
+
+
+def test_build_with_nothing_to_scan_rewrites_an_earlier_form_of_samples_once(cat):
+    build_numbers(cat)
+    definition = "SELECT sql FROM duckdb_views() WHERE view_name = 'samples'"
+    current = column(cat, definition)
+    with duckdb.connect(cat.path) as connection:
+        connection.execute("CREATE OR REPLACE VIEW samples AS FROM by_dataset.data")
+
+    with open_catalog(cat.path):
+        assert cat.build(name="data").rows == 12  # A reader does not make it fail.
+    assert column(cat, definition) != current
+
+    assert cat.build(name="data").scanned == 0
+    assert column(cat, definition) == current
+    written = cat.path.read_bytes()
+    cat.build(name="data")
+    assert cat.path.read_bytes() == written
