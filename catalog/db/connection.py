@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import socket
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -131,8 +133,9 @@ def _version(connection: Connection, path: Path) -> int:
 @contextmanager
 def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
     try:
-        _configure(connection)
-        yield connection
+        with _clearing_frames():
+            _configure(connection)
+            yield connection
     except duckdb.InterruptException:
         raise KeyboardInterrupt from None
     except duckdb.OutOfMemoryException as error:
@@ -147,6 +150,27 @@ def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
     finally:
         with suppress(duckdb.Error):  # A failed checkpoint loses nothing: the log has it all.
             connection.close()
+
+
+@contextmanager
+def _clearing_frames() -> Iterator[None]:
+    """If the block fails, drop the local variables of the calls that it made.
+
+    A notebook keeps the last exception, and so its frames. A result reader in one of them would
+    keep the file locked, and a relation raises when a debugger or an error reporter prints it.
+    The frame that opened the connection is still running, so it must keep neither in a variable.
+    """
+    seen = {id(None), id(sys.exception())}  # What the caller was handling is not ours to clear.
+    try:
+        yield
+    except BaseException as failure:
+        errors: list[Any] = [failure]
+        while errors:
+            if id(error := errors.pop()) not in seen:
+                seen.add(id(error))
+                traceback.clear_frames(error.__traceback__)
+                errors += [error.__cause__, error.__context__]
+        raise
 
 
 def _open(path: Path, read_only: bool) -> Connection:

@@ -92,8 +92,7 @@ def query_to_manifest(
             f"row_number() OVER (PARTITION BY {same} ORDER BY {order_by}) - 1 AS {quoted(PASS)}"
         )
     rows = f"SELECT {', '.join(selected + added)} FROM {CHOSEN} c {join} ORDER BY {order_by}"
-    with explained(datasets):
-        batches = connection.sql(rows).to_arrow_reader(_BATCH_ROWS)
+    with explained(datasets), connection.sql(rows).to_arrow_reader(_BATCH_ROWS) as batches:
         count, fingerprint = write_manifest(
             path, batches, inventory, origin, [p.column for p in pointers], held_out
         )

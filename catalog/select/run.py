@@ -14,7 +14,7 @@ from catalog.query.attach import attach, is_manifest
 from catalog.query.run import explained, last_statement, namesake, refuse_namesakes
 from catalog.query.to_manifest import ManifestReport, query_to_manifest, this_command
 from catalog.select.request import Selection
-from catalog.select.script import Script, held_out_query, make_script
+from catalog.select.script import Script, Source, held_out_query, make_script
 from loaders import storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
@@ -65,7 +65,7 @@ def select(
     output: str | os.PathLike[str],
 ) -> SelectReport:
     with explained(datasets):
-        setup, source, refs = _source(connection, datasets, request)
+        source, refs = _source(connection, datasets, request)
         steps = make_script(connection, request, source, for_shell=False)
         connection.execute(steps.measure)
         left_out = "SELECT coalesce(sum(rows), 0) FROM _bands WHERE band = ?"
@@ -83,8 +83,7 @@ def select(
         "no_score": no_score,
         "no_tokens": no_tokens,
     }
-    text = "\n".join([*setup, steps.measure, steps.pick, steps.result])
-    origin = Origin(this_command(), text, facts | {"domains": list(map(asdict, domains))})
+    origin = Origin(this_command(), steps.text, facts | {"domains": list(map(asdict, domains))})
     held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(request)).fetchall()]
     written = query_to_manifest(
         connection, datasets, steps.result, output, origin, refs, held_out, settled=True
@@ -100,11 +99,11 @@ def selection_script(
 ) -> str:
     """A script for the stock shell. The files of --with and --from are written into it."""
     with explained(datasets):
-        setup, source, _ = _source(connection, datasets, request)
+        source, _ = _source(connection, datasets, request)
         steps = make_script(connection, request, source, for_shell=True)
         names = [*tables, *(["_from"] if _is_manifest(request, datasets) else [])]
         copies = [_as_sql(connection, name) for name in names]
-    return "\n".join([*copies, *setup, steps.measure, steps.pick, steps.result])
+    return "\n".join([*copies, steps.text])
 
 
 def _is_manifest(request: Selection, datasets: dict[str, Dataset]) -> bool:
@@ -117,14 +116,16 @@ def _is_manifest(request: Selection, datasets: dict[str, Dataset]) -> bool:
 
 def _source(
     connection: Connection, datasets: dict[str, Dataset], request: Selection
-) -> tuple[list[str], str, list[str]]:
-    """The statements that were run to make the source, its name, and the reference columns."""
+) -> tuple[Source, list[str]]:
+    """The rows of --from, and the reference columns."""
     refs = list(request.ref)
     if request.source is None:
-        return [], "samples", refs
+        return Source("samples", "samples"), refs
     if request.source in datasets:
-        alias = " AS _rows" if namesake(datasets[request.source]) else ""
-        return [], f"by_dataset.{quoted(request.source)}{alias}", refs
+        name = quoted(request.source)
+        if namesake(datasets[request.source]):
+            return Source(f"by_dataset.{name} AS _rows", "_rows"), refs
+        return Source(f"by_dataset.{name}", name), refs
     query = "FROM _from"
     if _is_manifest(request, datasets):
         attach(connection, "_from", paths.absolute(request.source))
@@ -152,7 +153,7 @@ def _source(
     )
     statement = script("select/0_source", query=query, others="".join(others))
     connection.execute(statement)
-    return [statement], "_source", refs
+    return Source("_source", "_source", (statement,)), refs
 
 
 def _as_sql(connection: Connection, name: str) -> str:

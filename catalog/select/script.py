@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from catalog.db.connection import Connection
 from catalog.db.sqltext import is_numeric, literal, quoted, script
+from catalog.select.repeatable import is_repeatable
 from catalog.select.request import Selection
 from catalog.select.weights import Domain, read_shares
 from loaders.errors import ShardcatError, listed, unknown
 
 _NARROWINGS = 3
 _QUICK_TO_SORT = 600_000
-# The steps read the pool several times. That is no good if reading is slow or gives new values.
-_READ_ONCE = re.compile(
-    r"\b(random|\w*uuid\w*|nextval|over|select|regexp_\w+|md5|sha\d+|bucket)\b", re.I
-)
-_WINDOW = re.compile(r"\bover\b", re.I)
+# Quicker to store than to compute at each step. A wrong guess here costs only time.
+_SLOW = re.compile(r"\b(regexp_\w+|md5|sha\d+|bucket)\b", re.I)
+_TOO_FINE = f"score NOT BETWEEN -{2**53} AND {2**53}"
+_RANK = "CASE WHEN score IS NOT NULL THEN dense_rank() OVER (ORDER BY score) END"
 _QUANTILE = (
     "CASE WHEN abs(quantile_cont(score, {0}) - quantile_disc(score, {0})) "
     "BETWEEN 1e-15 * abs(quantile_disc(score, {0})) AND 1e308 "
@@ -32,18 +32,37 @@ _BUDGETS = {
 
 
 @dataclass(frozen=True)
-class Script:
-    """`measure` makes the table _budgets, `pick` the view _picked, and `result` lists its rows."""
+class Source:
+    """A table or view with the columns of `samples`."""
 
+    table: str
+    name: str
+    """What the user's expressions may call it."""
+    statements: tuple[str, ...] = ()
+    """Those that were run to make it."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """`setup` has been run, and made _pool. `measure` makes the table _budgets, `pick` the view
+    _picked, and `result` lists its rows.
+    """
+
+    setup: str
     measure: str
     pick: str
     result: str
     per: list[str]
 
+    @property
+    def text(self) -> str:
+        return "\n".join([self.setup, self.measure, self.pick, self.result])
 
-def make_script(connection: Connection, request: Selection, source: str, for_shell: bool) -> Script:
-    """`source` is a table or view with the columns of `samples`."""
-    columns = {name.lower(): name for name in connection.sql(f"FROM {source}").columns}
+
+def make_script(
+    connection: Connection, request: Selection, source: Source, for_shell: bool
+) -> Script:
+    columns = {name.lower(): name for name in connection.sql(f"FROM {source.table}").columns}
     per = list(request.per) or ([] if request.weights is None else ["domain"])
     terms = [_term(item, columns, "--per") for item in per] or ["0"]
     names = [f"k{at}" for at in range(len(terms))]
@@ -56,29 +75,31 @@ def make_script(connection: Connection, request: Selection, source: str, for_she
         "seed": str(request.seed),
     }
     carried = _carried(request, columns)
-    score = _score(connection, request, source, columns)
-    where = _where(request)
-    read_once = _READ_ONCE.search(" ".join([score, request.where or "", *terms]))
-    steps = [
-        script(
-            "select/1_pool",
-            storage="TABLE" if read_once else "VIEW",
-            source=source,
-            where=where,
-            keys=", ".join(f"{term} AS {name}" for term, name in zip(terms, names, strict=True)),
-            size="1::BIGINT" if request.tokens is None else "CASE WHEN tokens >= 0 THEN tokens END",
-            score=score,
-            extras="".join(f", {quoted(name)} AS c{at}" for at, name in enumerate(carried)),
-        )
-    ]
-    ranked = "_pool"
+    by = "0" if request.by is None else _expression(request.by, columns)
+    repeatable = _is_repeatable(connection, source, [by, *terms], request.where)
+    is_slow = _SLOW.search(" ".join([by, *terms, request.where or ""]))
+    values = {name: name for name in ("sample_id", "draw_key", "tokens")} | {"score": by}
+    values |= dict(zip(names, terms, strict=True))
+    values |= {f"c{at}": quoted(name) for at, name in enumerate(carried)}
+    matches = script(
+        "select/1a_matches",
+        storage="VIEW" if repeatable and not is_slow else "TABLE",
+        source=source.table,
+        where=_where(request),
+        values=", ".join(values.values()),
+        names=", ".join(values),
+    )
+    connection.execute(matches)
+    # A printed script makes its own _matches, and what holds of ours may not hold of that.
+    same_rows = not for_shell or (repeatable and not source.statements)
+    pool = _pool(connection, request, same_rows)
+    connection.execute(pool)
+    steps, ranked = [], "_pool"
     for name, statistic, new_score, test in _rescorings(request):
         parts = {"statistic": statistic, "score": new_score, "quantile_test": test}
         steps.append(script("select/2_rescore", name=name, input=ranked, **parts, **spelled))
         ranked = name
-    final = _final_score(
-        connection, request, f"SELECT {score} AS score FROM {source} WHERE {where}"
-    )
+    final = _final_score(connection, request, same_rows)
     steps.append(script("select/3_histogram", input=ranked, score=final, **spelled))
     shortfall, wanted = request.shortfall, f"_round_half_even({request.total} * share)"
     if request.max_per:
@@ -86,7 +107,7 @@ def make_script(connection: Connection, request: Selection, source: str, for_she
     elif shortfall == "error" and not for_shell:
         shortfall = "keep"  # The caller raises the error, and can name the domains.
     amounts = {"total": request.total, "wanted": wanted, "budget": _BUDGETS[shortfall]}
-    shares = _shares(connection, request, source, per, terms)
+    shares = _shares(connection, request, per, spelled["keys"])
     steps.append(script("select/4_budgets", shares=shares, **amounts, **spelled))
     pick = [script("select/5_edges", **spelled)]
     for at in range(_NARROWINGS):
@@ -102,24 +123,41 @@ def make_script(connection: Connection, request: Selection, source: str, for_she
             **spelled,
         )
     )
-    counted = connection.sql(f"SELECT 1 FROM {source} WHERE tokens IS NOT NULL AND {where} LIMIT 1")
-    shown = ["sample_id", *(["tokens"] if request.tokens or counted.fetchall() else [])]
+    counted = request.tokens or _exists(connection, "_matches", "tokens IS NOT NULL")
+    shown = ["sample_id", *(["tokens"] if counted else [])]
     shown += [f"c{at} AS {quoted(name)}" for at, name in enumerate(carried)]
     rows = "_picked"
     if shortfall == "repeat":
         rows = "(SELECT *, unnest(range(copies)) AS _pass FROM _picked) ORDER BY _pass"
-    return Script(
-        "\n".join(steps), "\n".join(pick), f"SELECT {', '.join(shown)} FROM {rows};\n", per
-    )
+    setup = "\n".join([*source.statements, matches, pool])
+    result = f"SELECT {', '.join(shown)} FROM {rows};\n"
+    return Script(setup, "\n".join(steps), "\n".join(pick), result, per)
+
+
+def _expression(item: str, columns: dict[str, str]) -> str:
+    """A column's name, however odd, or else an expression."""
+    return quoted(columns[item.lower()]) if item.lower() in columns else f"({item}\n)"
 
 
 def _term(item: str, columns: dict[str, str], flag: str) -> str:
-    """A column's name, however odd, or else an expression."""
-    if item.lower() in columns:
-        return quoted(columns[item.lower()])
-    if item.isidentifier():
+    if item.isidentifier() and item.lower() not in columns:
         raise unknown("column", item, f"For {flag}, the catalog", columns.values())
-    return f"({item}\n)"
+    return _expression(item, columns)
+
+
+def _is_repeatable(
+    connection: Connection, source: Source, values: list[str], where: str | None
+) -> bool:
+    """Whether the steps may each compute the user's expressions anew."""
+    relation = connection.sql(f"FROM {source.table}")
+    pairs = zip(relation.columns, relation.types, strict=True)
+    row = ", ".join(f"NULL::{kind} AS {quoted(name)}" for name, kind in pairs)
+    rows = f"(SELECT {row}) AS {source.name} WHERE ({where or 'true'}\n)"
+    return is_repeatable(connection, f"SELECT {', '.join(values)} FROM {rows}")
+
+
+def _exists(connection: Connection, table: str, condition: str) -> bool:
+    return bool(connection.sql(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1").fetchall())
 
 
 def _carried(request: Selection, columns: dict[str, str]) -> list[str]:
@@ -143,27 +181,27 @@ def held_out_query(request: Selection) -> str:
     return f"SELECT shard_id FROM _index.shards QUALIFY {rank} <= {request.hold_out_shards}"
 
 
-def _score(connection: Connection, request: Selection, source: str, columns: dict[str, str]) -> str:
-    if request.by is None:
-        return "0"
-    by = (
-        quoted(columns[request.by.lower()])
-        if request.by.lower() in columns
-        else f"({request.by}\n)"
-    )
-    kind = str(connection.sql(f"SELECT {by} FROM {source}").types[0])
-    is_number = is_numeric(kind) or kind == "BOOLEAN"
+def _pool(connection: Connection, request: Selection, same_rows: bool) -> str:
+    """The statement that makes _pool from _matches."""
+    kind = str(connection.sql("SELECT score FROM _matches").types[0])
     arithmetic = request.from_median or request.sample
-    if not is_number and arithmetic:
-        raise ShardcatError(f"--by gives {kind}, but --from-median and --sample need a number.")
-    too_fine = f"SELECT 1 FROM {source} WHERE {by} NOT BETWEEN -{2**53} AND {2**53}"
-    may_round = kind.endswith(("BIGINT", "HUGEINT")) and not arithmetic and not _WINDOW.search(by)
-    if not is_number or (
-        may_round and connection.sql(f"{too_fine} AND {_where(request)} LIMIT 1").fetchall()
-    ):
-        # Text, dates and huge integers have an order that a DOUBLE can hold only as a rank.
-        by = f"CASE WHEN {by} IS NOT NULL THEN dense_rank() OVER (ORDER BY {by}) END"
-    return f"-({by}::DOUBLE)" if request.lowest and not request.from_median else by
+    score = "score"
+    # Text, dates and huge integers have an order that a DOUBLE can hold only as a rank.
+    if not is_numeric(kind) and kind != "BOOLEAN":
+        if arithmetic:
+            raise ShardcatError(f"--by gives {kind}, but --from-median and --sample need a number.")
+        score = _RANK
+    elif kind.endswith(("BIGINT", "HUGEINT")) and not arithmetic:
+        if not same_rows:
+            score = f"if(bool_or({_TOO_FINE}) OVER (), {_RANK}, score::DOUBLE)"
+        elif _exists(connection, "_matches", _TOO_FINE):
+            score = _RANK
+    return script(
+        "select/1b_pool",
+        storage="VIEW" if score == "score" else "TABLE",
+        score=f"-({score}::DOUBLE)" if request.lowest and not request.from_median else score,
+        size="1::BIGINT" if request.tokens is None else "CASE WHEN tokens >= 0 THEN tokens END",
+    )
 
 
 def _rescorings(request: Selection) -> list[tuple[str, str, str, str]]:
@@ -186,37 +224,32 @@ def _rescorings(request: Selection) -> list[tuple[str, str, str, str]]:
     return steps
 
 
-def _final_score(connection: Connection, request: Selection, scores: str) -> str:
-    """The score that ranks rows. `scores` is a query of the pool's own."""
+def _final_score(connection: Connection, request: Selection, same_rows: bool) -> str:
+    """The score that ranks rows."""
     if request.sample:
         return f"score / '{float(request.temperature)!r}'::DOUBLE + _noise(draw_key)"
     # Equal scores would share a band. Where it is exact, their tie-break becomes the fraction.
     fraction = "_tie(draw_key) / 4294967296"
     if request.by is None:
         return f"-{fraction}"
-    if request.from_median or _READ_ONCE.search(scores.removeprefix("SELECT")):
+    if request.from_median or not same_rows:
         return "score"
-    numbers = f"(SELECT score::DOUBLE AS score FROM ({scores}))"
-    fine = f"FROM {numbers} WHERE NOT isnan(score) AND (score != floor(score) OR abs(score) > 1e6)"
-    if not connection.sql(f"{fine} LIMIT 1").fetchall():
+    if not _exists(connection, "_pool", "score != floor(score) OR abs(score) > 1e6"):
         return f"score - {fraction}"
-    other = f"FROM {numbers} WHERE score != (FROM {numbers} WHERE score IS NOT NULL LIMIT 1)"
-    if not connection.sql(f"{other} LIMIT 1").fetchall():
+    first = "SELECT score FROM _pool WHERE score IS NOT NULL LIMIT 1"
+    if not _exists(connection, "_pool", f"score != ({first})"):
         return f"CASE WHEN score IS NOT NULL THEN -{fraction} END"
     return "score"
 
 
-def _shares(
-    connection: Connection, request: Selection, source: str, per: list[str], terms: list[str]
-) -> str:
+def _shares(connection: Connection, request: Selection, per: list[str], keys: str) -> str:
     """A query of each domain's keys and share."""
-    keys = ", ".join(f"k{at}" for at in range(len(terms)))
     if request.weights is None:
         natural = (
             "coalesce(available / nullif(sum(available) OVER (), 0), 0)" if per else "1::DOUBLE"
         )
         return f"SELECT {keys}, {natural} AS share FROM _supply"
-    kinds = [str(kind) for kind in connection.sql(f"SELECT {', '.join(terms)} FROM {source}").types]
+    kinds = [str(kind) for kind in connection.sql(f"SELECT {keys} FROM _pool").types]
     shares = read_shares(request.weights, per)
     rows = [f"({', '.join(_values(domain, per, kinds))}, '{share!r}')" for domain, share in shares]
     casts = ", ".join(f"k{at}::{kind} AS k{at}" for at, kind in enumerate(kinds))
