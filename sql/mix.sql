@@ -1,11 +1,15 @@
 -- Interleave components. Each one is laid along a clock, at a speed that its weight sets, and the
 -- rows are sorted by their time. With whole weights by rows, each tick holds exactly w of each.
 --
--- Takes: inputs, columns, names, and expressions for a row's size and the size of those before it
--- in a whole pass (before) and a partial one (partial_before). `inputs` has the manifests' columns,
--- "@input" (its number), "@place" (the row's position there) and "@draw" (a seeded random number).
--- The table _shares has, for each input: weight; total, its size; passes, how often all of it is
--- taken; remainder, the size of the partial pass after those; and phase, its offset on the clock.
+-- Takes: shares, inputs, columns, names, and expressions for a row's size and the size of those
+-- before it in a whole pass (before) and a partial one (partial_before). `inputs` has the
+-- manifests' columns, "@input" (its number), "@place" (the row's position there) and "@draw" (a
+-- seeded random number).
+
+-- For each input: weight; total, its size; passes, how often all of it is taken; remainder, the
+-- size of the partial pass after those; and phase, its offset on the clock.
+CREATE TEMP TABLE _shares AS
+FROM (VALUES {shares}) t(input, name, weight, total, passes, remainder, phase);
 
 WITH sized AS (
     SELECT *, {size} AS "@size" FROM ({inputs})

@@ -23,16 +23,12 @@ from loaders.order.permutation import subkeys
 
 def create_dataset(connection: Connection, dataset: Dataset) -> None:
     dataset.id = _take_ids(connection, "next_dataset_id", 1)
-    connection.execute(script("rows_table", table=dataset.table))
+    connection.execute(script("build/rows_table", table=dataset.table))
 
 
 def drop_dataset(connection: Connection, dataset: Dataset) -> None:
-    mine = f"WHERE dataset_id = {dataset.id}"
-    connection.execute(
-        f"DELETE FROM _index.files WHERE shard_id IN (SELECT shard_id FROM _index.shards {mine});"
-        f"DELETE FROM _index.shards {mine}; DELETE FROM _index.bad_shards {mine};"
-        f"DROP VIEW IF EXISTS by_dataset.{quoted(dataset.name)}; DROP TABLE {dataset.table}"
-    )
+    view = quoted(dataset.name)
+    connection.execute(script("build/drop_dataset", id=dataset.id, view=view, table=dataset.table))
     records.forget_dataset(connection, dataset)
 
 
@@ -61,11 +57,7 @@ def drop_parts(connection: Connection, dataset: Dataset, parts: Collection[str])
         if column.part in parts:
             connection.execute(f"ALTER TABLE {dataset.table} DROP COLUMN {column.stored_as}")
     dataset.columns = [column for column in dataset.columns if column.part not in parts]
-    connection.execute(
-        "DELETE FROM _index.files WHERE part IN ? AND shard_id IN "
-        f"(SELECT shard_id FROM _index.shards WHERE dataset_id = {dataset.id})",
-        [list(parts)],
-    )
+    connection.execute(script("build/drop_parts", id=dataset.id), {"parts": list(parts)})
 
 
 def drop_unused_roots(connection: Connection, dataset: Dataset) -> None:
@@ -127,7 +119,7 @@ def publish(
         low, high = (0, 2**31) if touched is None else (min(touched), max(touched))
         tokens = views.expression(dataset, "tokens")
         connection.execute(
-            script("token_totals", table=dataset.table, tokens=tokens, low=low, high=high)
+            script("build/token_totals", table=dataset.table, tokens=tokens, low=low, high=high)
         )
     notes = views.write_samples_view(connection, records.load_datasets(connection, db).values())
     return [notes[key] for c in dataset.columns if (key := c.sql_name.lower()) in notes]
@@ -194,9 +186,9 @@ def _update_rows(
     ids = [shard_id for shard_id, _ in scans]
     changes = ", ".join(f"{name} = n.{name}" for name in batches[0].schema.names[1:])
     with registered(connection, "new_rows", _table(batches)):
+        shards = {"low": min(ids), "high": max(ids)}
         connection.execute(
-            f"UPDATE {dataset.table} r SET {changes} FROM new_rows n "
-            f"WHERE r.sample_id = n.sample_id AND r.shard_id BETWEEN {min(ids)} AND {max(ids)}"
+            script("build/update_rows", table=dataset.table, changes=changes, **shards)
         )
 
 
@@ -206,11 +198,9 @@ def _write_files(connection: Connection, scans: list[tuple[int, ShardScan]], rec
         return {"shard_id": shard_id, "part": part} | place | vars(found.stamp)
 
     files = [(at, part, found) for at, scan in scans for part, found in scan.parts.items()]
-    same = "WHERE f.shard_id = n.shard_id AND f.part = n.part"
     if touched := [stamped(*file) for file in files if file[2].index is None]:
-        with registered(connection, "n", pa.Table.from_pylist(touched)):
-            changes = "root = n.root, path = n.path, mtime_ns = n.mtime_ns"
-            connection.execute(f"UPDATE _index.files f SET {changes} FROM n {same}")
+        with registered(connection, "new_files", pa.Table.from_pylist(touched)):
+            connection.execute(script("build/touch_files"))
     scanned = [
         stamped(shard_id, part, found)
         | vars(found.layout)
@@ -219,9 +209,8 @@ def _write_files(connection: Connection, scans: list[tuple[int, ShardScan]], rec
         if found.index is not None
     ]
     if scanned:
-        with registered(connection, "n", pa.Table.from_pylist(scanned)):
-            connection.execute(f"DELETE FROM _index.files f USING n {same}")
-            connection.execute("INSERT INTO _index.files BY NAME FROM n")
+        with registered(connection, "new_files", pa.Table.from_pylist(scanned)):
+            connection.execute(script("build/replace_files"))
 
 
 def _renumber(connection: Connection, dataset: Dataset) -> None:
@@ -229,9 +218,6 @@ def _renumber(connection: Connection, dataset: Dataset) -> None:
     shards = connection.sql(f"SELECT shard, shard_id, rows {mine}").fetchall()
     shards.sort(key=lambda shard: natural_key(shard[0]))
     ids, rows = (np.array([shard[at] for shard in shards], np.int64) for at in (1, 2))
-    order = pa.table({"id": ids, "place": np.arange(len(ids)), "start": np.cumsum(rows) - rows})
-    with registered(connection, "n", order):
-        connection.execute(
-            "UPDATE _index.shards s SET shard_index = n.place, first_row = n.start FROM n "
-            "WHERE s.shard_id = n.id AND (s.shard_index != n.place OR s.first_row != n.start)"
-        )
+    order = {"shard_id": ids, "shard_index": np.arange(len(ids)), "first_row": rows.cumsum() - rows}
+    with registered(connection, "new_order", pa.table(order)):
+        connection.execute(script("build/renumber_shards"))

@@ -11,6 +11,7 @@ from catalog.build.scan import PartTask, Place, ShardTask
 from catalog.build.targets import Target, natural_key
 from catalog.db.connection import Connection
 from catalog.db.records import Dataset, Settings
+from catalog.db.sqltext import script
 from loaders import formats
 from loaders.errors import ShardcatError, UnreadableError, reason
 from loaders.storage import Stamp
@@ -46,11 +47,8 @@ class BuildPlan:
 def load_known(connection: Connection, dataset_id: int) -> dict[str, KnownShard]:
     """A dataset's shards by name, in their order."""
     known: dict[str, KnownShard] = {}
-    for shard, shard_id, rows, part, root, path, kind, *stamp, recipe in connection.sql(
-        "SELECT shard, shard_id, rows, part, root, path, format, size, mtime_ns, hash, recipe "
-        f"FROM _index.shards JOIN _index.files USING (shard_id) WHERE dataset_id = {dataset_id} "
-        "ORDER BY shard_index"
-    ).fetchall():
+    found = connection.sql(script("build/known_files", id=dataset_id)).fetchall()
+    for shard, shard_id, rows, part, root, path, kind, *stamp, recipe in found:
         files = known.setdefault(shard, KnownShard(shard_id, rows, {})).files
         files[part] = KnownFile(root, path, kind, Stamp(*stamp), recipe)
     return known

@@ -109,12 +109,7 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
         column = Column(*values)
         column.type = pa.ipc.read_schema(pa.py_buffer(column.type)).field(0).type
         columns[dataset_id].append(column)
-    recorded = connection.sql(
-        "SELECT r.name, d.name, path, relative FROM _index.roots r "
-        "JOIN _index.datasets d USING (dataset_id) ORDER BY r.name"
-    ).fetchall()
-
-    known = [Root(*values) for values in recorded]
+    known = [Root(*values) for values in connection.sql(script("roots")).fetchall()]
     beside = {root.name: urls.resolve(str(db.parent), root.relative) for root in known}
 
     def witness(root: str) -> str | None:
@@ -176,10 +171,7 @@ def load_inventory(connection: Connection, datasets: dict[str, Dataset]) -> Inve
     """The catalog as a manifest lists it."""
     shards = connection.sql(script("inventory_shards")).to_arrow_table().combine_chunks()
     files = connection.sql("SELECT * EXCLUDE (recipe) FROM _index.files ORDER BY shard_id, part")
-    unscanned = connection.sql(
-        "SELECT DISTINCT dataset_id FROM _index.shards JOIN _index.files USING (shard_id) "
-        "WHERE hash = ''"
-    ).fetchall()
+    unscanned = connection.sql(script("unscanned_datasets")).fetchall()
     return Inventory(
         [_describe(dataset, (dataset.id,) in unscanned) for dataset in datasets.values()],
         [root for dataset in datasets.values() for root in dataset.roots.values()],

@@ -23,11 +23,6 @@ _ROLES: tuple[Role, ...] = ("source", "domain", "tokens")
 _UNION_WIDTH = 16
 _COMMENT = "A row for each sample of every dataset."
 """Marks `samples` as written in its present form. Change it to have builds rewrite the view."""
-_NO_ROWS = (
-    "SELECT NULL::BIGINT AS sample_id, NULL::VARCHAR AS dataset, NULL::BIGINT AS shard_id, "
-    "NULL::UBIGINT AS draw_key, NULL::VARCHAR AS source, NULL::VARCHAR AS domain, "
-    "NULL::BIGINT AS tokens WHERE false"
-)
 
 
 def feeding(dataset: Dataset, role: Role) -> Column | None:
@@ -113,10 +108,11 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
         names.append(quoted(name))
         for holder, column in columns.items():
             own[holder].append(f"r.{column.stored_as}::{sql_type(kind)} AS {quoted(name)}")
+    tables = [_rows(dataset, own[dataset.name]) for dataset in datasets]
     connection.execute(
         script(
             "samples_view",
-            rows=_union([_rows(dataset, own[dataset.name]) for dataset in datasets] or [_NO_ROWS]),
+            rows=_union(tables or [script("no_samples")]),
             columns="".join(f",\n    r.{name}" for name in names),
             comment=literal(_COMMENT),
         )

@@ -96,11 +96,7 @@ def _check(connection: Connection, reference: Reference, items: str) -> None:
             f"--ref {reference.column} holds {example or 'NULL'}, which is no {what} "
             f"({count:,} such references in all). Filter them out in the query."
         )
-    repeated = (
-        f"SELECT min(key::VARCHAR) AS example, count(*) AS n FROM {items} "
-        "GROUP BY owner, place HAVING n > 1 ORDER BY example LIMIT 1"
-    )
-    if found := connection.sql(repeated).fetchall():
+    if found := connection.sql(script("ambiguous_reference", items=items)).fetchall():
         example, count = found[0]
         raise ShardcatError(
             f"--ref {reference.column} holds {example}, and {count:,} rows have that {what}. "

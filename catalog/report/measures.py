@@ -51,10 +51,8 @@ def profile(
     scales: dict[str, Scale] = {}
     if not usable:
         return categories, scales
-    connection.execute(
-        f"CREATE OR REPLACE TEMP TABLE _some AS SELECT {', '.join(map(quoted, usable))} "
-        f"FROM {table} WHERE {key} % {rows // _PROFILED_ROWS | 1} = 0"
-    )
+    some = {"columns": ", ".join(map(quoted, usable)), "step": rows // _PROFILED_ROWS | 1}
+    connection.execute(script("inspect/some_rows", table=table, key=key, **some))
     for name in usable:
         number = f"{quoted(name) if kinds[name] in _NUMBERS else 'NULL'}::DOUBLE"
         sql = script("inspect/profile", table="_some", column=quoted(name), number=number)

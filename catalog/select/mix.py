@@ -78,11 +78,9 @@ def mix(
         f"{wanted[at] // totals[at]}, {wanted[at] % totals[at]}, '{phase!r}'::DOUBLE)"
         for at, phase in enumerate(phases(weights))
     )
-    sql = (
-        f"CREATE TEMP TABLE _shares AS FROM (VALUES {', '.join(rows)}) "
-        "t(input, name, weight, total, passes, remainder, phase);\n"
-    ) + script(
+    sql = script(
         "mix",
+        shares=", ".join(rows),
         inputs="\nUNION ALL\n".join(tables),
         columns=", ".join(f"r.{quoted(name)}" for name in columns),
         names=", ".join(map(literal, names)),
