@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -133,7 +135,7 @@ def _version(connection: Connection, path: Path) -> int:
 @contextmanager
 def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
     try:
-        with _clearing_frames():
+        with _clearing_frames(), _stopping_on_ctrl_c(connection):
             _configure(connection)
             yield connection
     except duckdb.InterruptException:
@@ -150,6 +152,34 @@ def _using(connection: Connection, purpose: str) -> Iterator[Connection]:
     finally:
         with suppress(duckdb.Error):  # A failed checkpoint loses nothing: the log has it all.
             connection.close()
+
+
+@contextmanager
+def _stopping_on_ctrl_c(connection: Connection) -> Iterator[None]:
+    """Left to itself, DuckDB waits for its other threads to finish, and raises RuntimeError."""
+    before = signal.getsignal(signal.SIGINT)
+    if not callable(before) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    raised: list[BaseException] = []
+
+    def stop(number: int, frame: Any) -> None:
+        try:
+            before(number, frame)
+        except BaseException as error:
+            raised.append(error)
+            connection.interrupt()
+            raise
+
+    signal.signal(signal.SIGINT, stop)
+    try:
+        yield
+    except Exception:
+        if raised:
+            raise raised.pop() from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @contextmanager

@@ -97,7 +97,8 @@ def test_interrupt_between_queries(cat, monkeypatch, module, step, call):
         lambda cat: cat.select("out", rows=1, where=f"n < ({ENDLESS})"),
     ],
 )
-def test_ctrl_c_during_a_query(cat, call):
+def test_ctrl_c_during_a_query(cat, call, monkeypatch):
+    monkeypatch.setenv("SHARDCAT_THREADS", "8")  # So that the caller's thread seldom has the work.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job may ignore it.
     timer = threading.Timer(0.7, os.kill, [os.getpid(), signal.SIGINT])
     try:
