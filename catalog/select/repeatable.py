@@ -17,7 +17,9 @@ def is_repeatable(connection: Connection, query: str) -> bool:
 
     A query that reads a table is never proven, so give it one row of constants to read.
     """
-    plan = scalar(connection, "SELECT json_serialize_plan(?::VARCHAR, optimize := false)", query)
+    with connection.cursor() as probe:  # Temporary macros end with it.
+        probe.execute(script("select/hide_clock"))
+        plan = scalar(probe, "SELECT json_serialize_plan(?::VARCHAR, optimize := false)", query)
     nodes = list(_objects(json.loads(plan)))
     steps = {kind for node in nodes if (kind := str(node.get("type"))).startswith("LOGICAL_")}
     if not steps or steps - _ROW_BY_ROW:

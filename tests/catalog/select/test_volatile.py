@@ -79,7 +79,19 @@ def test_printed_script_assumes_nothing_of_values_that_it_computes_anew(cat):
     assert sorted(row["n"] for row in rows) == [5997, 5998, 5999]
 
 
-@pytest.mark.parametrize("by", ["current_date", "place(n)", "(SELECT sum(score) FROM samples)"])
+@pytest.mark.parametrize(
+    "by",
+    [
+        "current_date",
+        "n - abs(epoch(today()))",
+        "n + day(age(DATE '2020-01-01'))",
+        "n * year(localtimestamp)",
+        "n + hour(current_time)",
+        "n + year(ago(INTERVAL 1 DAY))",
+        "place(n)",
+        "(SELECT sum(score) FROM samples)",
+    ],
+)
 def test_what_time_or_threads_may_change_is_stored(cat, by):
     assert is_stored(cat, by=by)
 
