@@ -6,10 +6,10 @@ import platform
 import subprocess
 import sys
 
-from benchmarks.harness import HOME
+from benchmarks.harness import CORES, HOME, on_cores
 
 NAMES = (
-    *("getitems", "text", "tokens", "tiles", "protein", "cold"),
+    *("getitems", "text", "tokens", "tiles", "protein", "cold", "release"),
     *("shards", "many_datasets", "selecting", "selecting_large"),
     *("ordering", "inspecting", "remote"),
 )
@@ -21,11 +21,12 @@ def main() -> None:
     names = parser.parse_args().names or NAMES
     if unknown := set(names) - set(NAMES):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}")
-    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print(f"{platform.platform()}, {CORES} cores, Python {platform.python_version()}")
     print(f"Corpora are kept in {HOME} ($SHARDCAT_BENCH_DIR).", flush=True)
     env = os.environ | {"SHARDCAT_CACHE": str(HOME / "cache")}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-    runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=env) for name in names]
+    with on_cores(CORES):
+        runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{n}"], env=env) for n in names]
     raise SystemExit(any(run.returncode for run in runs))
 
 
