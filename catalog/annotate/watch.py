@@ -1,6 +1,6 @@
 """Learn which columns a function reads, by giving it a stand-in for its batch."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -16,9 +16,11 @@ class Watcher:
 
     def __init__(self, function: BatchFunction) -> None:
         self._function, self._needs_real_batch = function, False
-        self.forget()
+        self.start_shard(())
 
-    def forget(self) -> None:
+    def start_shard(self, changeable: Collection[str]) -> None:
+        """Only these columns can change, so a batch that has none of them needs no stand-in."""
+        self._changeable = set(changeable)
         self.named: set[str] = set()
         self.read_all = self.needed_plain_types = False
 
@@ -34,6 +36,8 @@ class Watcher:
         return self._watched(pa.record_batch(columns, schema.names, metadata=schema.metadata))
 
     def _watched(self, batch: pa.RecordBatch) -> Any:
+        if self._changeable.isdisjoint(batch.schema.names):
+            return self._function(batch)
         if not self._needs_real_batch:
             try:
                 return self._function(WatchedBatch(batch, self))

@@ -105,7 +105,7 @@ def _watcher(job: Job) -> Watcher:
             raise ShardcatError(
                 f"Setting up the {job.annotator.identity} {_raised(error)}"
             ) from error
-    _made[job.run].forget()
+    _made[job.run].start_shard(signatures(job.shard))
     return _made[job.run]
 
 

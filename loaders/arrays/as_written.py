@@ -5,6 +5,7 @@ one, which is what numpy, pandas and DuckDB see, and its scalars undo the differ
 """
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from typing import Any, Self
@@ -76,13 +77,17 @@ def _objects(values: list[Any], depth: int) -> pa.Array | None:
         name: as_written([value.get(name) if value else None for value in values], depth + 1)
         for name in names
     }
-    optional = [name for name in names if any(name not in shape for shape in shapes)]
-    in_order = all(list(shape) == [name for name in names if name in shape] for shape in shapes)
-    if not in_order or any(value.get(name, 0) is None for name in optional for value in present):
+    pairs = {(_filled(value, names), tuple(value)) for value in present if len(shapes) > 1}
+    keys_of = {filled: list(shape) for filled, shape in sorted(pairs)}
+    if len(keys_of) < len(pairs):
         keys = [None if value is None else list(value) for value in values]
         fields[_KEYS] = pa.array(keys, pa.list_(pa.string()))
     array = pa.StructArray.from_arrays(fields.values(), list(fields), mask=_nulls_among(values))
-    return array if len(shapes) == 1 else _JsonObjects.over(array, optional)
+    return array if len(shapes) == 1 else _JsonObjects.over(array, keys_of)
+
+
+def _filled(value: dict[str, Any], names: Iterable[str]) -> str:
+    return "\t".join(name for name in names if value.get(name) is not None)
 
 
 def _values(values: list[Any], array: pa.Array) -> pa.Array:
@@ -141,15 +146,14 @@ class _JsonType(pa.ExtensionType):  # type: ignore[misc]
 
 
 class _JsonObjects(_JsonType):
-    """A struct of all the keys. The notes list those for which a null means a missing key.
+    """A struct of all the keys. The notes give an object's own keys, from those that are not null.
 
-    Where that would lose a null or the order of keys, a last field lists each object's own.
+    Where those do not tell, a last field lists them. pandas and DuckDB would show that field.
     """
 
     def restore(self, fields: dict[str, Any]) -> dict[str, Any]:
-        if _KEYS in fields:
-            return {key: fields[key] for key in fields[_KEYS]}
-        return {k: v for k, v in fields.items() if v is not None or k not in self.notes}
+        keys = fields[_KEYS] if _KEYS in fields else self.notes[_filled(fields, fields)]
+        return {key: fields[key] for key in keys}
 
 
 class _JsonValues(_JsonType):

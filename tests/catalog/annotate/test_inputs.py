@@ -140,6 +140,15 @@ def test_ways_to_read_a_batch(cat, texts, read, after_other_change):
     assert values(cat, "m") == [1, 2, 5, 6]
 
 
+def test_batch_of_a_shards_own_columns_is_not_wrapped(cat, numbers):
+    def is_real(batch):
+        return [type(batch) is pa.RecordBatch] * len(batch)
+
+    for redo in (False, True):
+        cat.annotate("data", function=is_real, as_="m", redo=redo)
+        assert values(cat, "m") == [True] * 12
+
+
 def test_functions_of_whole_batches_settle(cat, texts):
     def total(batch):
         return [sum(v for v in row.values() if type(v) is int) for row in batch.to_pylist()]

@@ -81,6 +81,17 @@ def test_values_survive_slices_and_pickles_and_are_not_joined_wrongly(cat):
         pa.concat_arrays([half["m0"] for half in halves])
 
 
+def test_objects_with_missing_keys_have_no_extra_field_underneath(cat):
+    write_jsonl("data/a.jsonl", [{"call": {"b": 1, "n": 2}}, {"call": {"a": 3, "n": 4}}])
+    cat.build("data")
+
+    cat.annotate("data", function=lambda b: [*map(repr, b["call"].storage.tolist())], as_="seen")
+
+    assert column(cat, "SELECT seen FROM samples WHERE row_idx = 0") == [
+        "{'b': 1, 'n': 2, 'a': None}"
+    ]
+
+
 def test_json_in_a_tar(cat):
     write_tar("data/a.tar", {f"{n}.json": json.dumps(c) for n, c in enumerate(CALLS[:3])})
     cat.build("data")
