@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
+LOWEST_EXTRAS := remote,tokenizers
 
-.PHONY: demo test lint bench wheel-check
+.PHONY: demo test test-lowest lint bench wheel-check
 
 demo: $(VENV)/.base
 	$(BIN)/catalog demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
+
+# The core tests, on the oldest release of each dependency that pyproject.toml allows.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 2 tests/catalog tests/loaders tests/compat
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -33,4 +39,10 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml constraints.txt .ci/lowest.py
+	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python .ci/lowest.py $(LOWEST_EXTRAS) > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install -q -c constraints.txt -c $(LOWEST)/pins.txt -e ".[test,$(LOWEST_EXTRAS)]"
 	touch $@
