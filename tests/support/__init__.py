@@ -16,6 +16,7 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -205,7 +206,16 @@ class Outcome:
 
 def run(*arguments, stdin=None):
     """The `catalog` command in this process. What would be a traceback is raised."""
-    result = CliRunner().invoke(commands, list(map(str, arguments)), stdin, catch_exceptions=False)
+
+    def main(**options):
+        try:
+            commands.main(**options)
+        finally:
+            sys.stderr.flush()  # Click 8.1's runner flushes only stdout.
+
+    runner, command = CliRunner(), SimpleNamespace(name=commands.name, main=main)
+    runner.mix_stderr = False  # Click 8.1 needs it, and later releases refuse it as an argument.
+    result = runner.invoke(command, list(map(str, arguments)), stdin, catch_exceptions=False)
     return Outcome(result.exit_code, result.stdout, result.stderr)
 
 
