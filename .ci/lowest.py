@@ -9,7 +9,9 @@ from pathlib import Path
 def pin(requirement: str) -> str:
     found = re.match(r"([\w.-]+)(?:\[.*?\])?\s*>=\s*([\w.]+)", requirement)
     if found is None:
-        sys.exit(f"{requirement!r} in pyproject.toml has no lower bound. Write it as NAME>=VERSION.")
+        sys.exit(
+            f"{requirement!r} in pyproject.toml has no lower bound. Write it as NAME>=VERSION."
+        )
     return "==".join(found.groups())
 
 

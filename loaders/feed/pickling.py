@@ -10,8 +10,10 @@ from types import FunctionType
 from typing import Any, ClassVar
 
 import cloudpickle
+import numpy as np
 import torch
 
+from loaders.arrays.columns import Array
 from loaders.errors import UsageError, reason
 
 
@@ -90,6 +92,15 @@ class _TensorPickler(pickle.Pickler):
         if type(value) is not torch.Tensor or value.requires_grad:
             return NotImplemented
         try:
-            return torch.from_numpy, (value.numpy(),)
+            array = value.numpy()
         except (TypeError, RuntimeError):
             return NotImplemented
+        if array.flags.c_contiguous:
+            return torch.from_numpy, (array,)
+        # Sent as it lies in memory, since numpy 2.0 would copy a channels-last batch into C order.
+        order = np.argsort([-stride for stride in array.strides], kind="stable")
+        return _permuted, (array.transpose(order), np.argsort(order).tolist())
+
+
+def _permuted(array: Array, order: list[int]) -> torch.Tensor:
+    return torch.from_numpy(array).permute(order)
