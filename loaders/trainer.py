@@ -28,7 +28,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
             raise ShardcatError(
                 f"The Trainer of transformers {transformers.__version__} cannot resume a Loader. "
-                "Upgrade transformers."
+                'Upgrade it: pip install "transformers[torch]>=5.25"'
             )
         super().__init__(*args, **kwargs)
         if self.train_dataset is None:

@@ -199,3 +199,13 @@ def test_lightnings_sanity_check_takes_no_rows_from_validation(job):
 )
 def test_a_setup_that_would_train_on_the_wrong_rows_is_refused(job, framework, scenario, message):
     assert message in job.refusal(framework, scenario)
+
+
+def test_transformers_too_old_to_resume_a_loader_is_refused_with_the_pip_line(monkeypatch):
+    import transformers
+
+    from loaders.trainer import Trainer
+
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    with pytest.raises(loaders.ShardcatError, match=r"pip install .transformers\[torch\]>=5\.25"):
+        Trainer()
