@@ -33,7 +33,14 @@ def scan(file: File) -> Iterator[Chunk]:
     layout, size, rows = file.layout, 0, 0
     layout.cached = compression.is_compressed(file.path)
     reader = _reader(file, content)
-    yield empty_chunk(reader.schema)
+    try:
+        empty = empty_chunk(reader.schema)
+    except KeyError:  # Older releases have no class for intervals of months or days.
+        raise file.bad(
+            f"has a column whose type pyarrow {pa.__version__} cannot give to Python",
+            "Upgrade it: pip install -U pyarrow",
+        ) from None
+    yield empty
     for batch in _all(reader):
         _validate(batch)
         size += batch.get_total_buffer_size()

@@ -114,14 +114,32 @@ def test_parquet_testing_ordinary_files(cat, realfiles, subtests):
             assert_same(rows, pq.ParquetFile(path).read().to_pylist())
 
 
+def open_arrow(path):
+    return (pa.ipc.open_stream if path.suffix == ".stream" else pa.ipc.open_file)(path)
+
+
+def pyarrow_reads(path):
+    """Older releases have no class for some types."""
+    try:
+        for field in open_arrow(path).schema:
+            pa.nulls(0, field.type)
+    except KeyError:
+        return False
+    return True
+
+
 def test_arrow_integration_files(cat, realfiles, subtests):
     folder = realfiles / "arrow-testing/data/arrow-ipc-stream/integration"
     paths = [*folder.rglob("*.arrow_file"), *folder.rglob("*.stream")]
     assert len(paths) > 80
+    for path in [path for path in paths if not pyarrow_reads(path)]:
+        paths.remove(path)
+        assert "interval" in path.name
+        with pytest.raises(ShardcatError, match="pip install -U pyarrow"):
+            cat.build(path, name="refused")
     for path, rows in rows_by_path(cat, paths).items():
         with subtests.test(str(path.relative_to(folder))):
-            reader = pa.ipc.open_stream if path.suffix == ".stream" else pa.ipc.open_file
-            table = reader(path).read_all()
+            table = open_arrow(path).read_all()
             assert len(rows) == len(table)
             for name, stored in zip(distinct(table.column_names), table.columns, strict=True):
                 for row, scalar in zip(rows, stored, strict=True):
