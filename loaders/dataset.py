@@ -69,7 +69,7 @@ class ManifestDataset(Dataset[Any]):
             raise TypeError(f"Indices must be integers, not {positions.dtype} {positions.shape}.")
         positions = positions.astype(np.int64, copy=False)
         # Seen as unsigned, a negative index is too large as well.
-        if positions.view(np.uint64).max() >= self._length:
+        if np.count_nonzero(positions.view(np.uint64) >= self._length):
             outside = positions[(positions < -self._length) | (positions >= self._length)]
             if len(outside):
                 raise IndexError(

@@ -100,7 +100,7 @@ def _claim(
     if _CLAIM in present:
         with storage.open_file(f"{folder}/{_CLAIM}") as file:
             claim = json.load(file)
-    elif present - {f".{_CLAIM}.partial"} or os.path.isfile(folder):
+    elif present or os.path.isfile(folder):
         raise ShardcatError(f"{folder} is not an empty folder. Export to a new one.")
     if claim["version"] not in identities:
         raise ShardcatError(f"{folder} was exported by a newer shardcat. Upgrade shardcat.")

@@ -61,6 +61,8 @@ class Guard(Protocol):
     """Is told of each read from a file before it happens, and may refuse it."""
 
     content: pa.Buffer
+    is_needed: bool
+    """False once it would allow any read."""
 
     def check(self, starts: _Ints, ends: _Ints) -> None: ...
 
@@ -105,27 +107,24 @@ class Maps:
         _check(starts, ends, sizes, form)
         starts, ends = bases + starts, bases + ends
         _read_ahead(starts, ends)
-        self._announce(starts, ends)
+        if self._guard and self._guard.is_needed:
+            _announce(self._guard, starts, ends)
         return Ranges(starts, ends, form, self)
 
     def numbers(self, files: _Ints, indexes: _Ints, dtype: np.dtype[Any]) -> _Array:
         """The item at each index, with each file seen as an array of `dtype`."""
-        bases, sizes = self._table.take(files, 1, mode="clip")
         shift = (width := dtype.itemsize).bit_length() - 1
+        found = self._table.take(files, 1, mode="clip")
+        in_items = found >> shift
         # Seen as unsigned, a negative index is too large as well.
-        if (indexes.view(np.uint64) >= (sizes >> shift).view(np.uint64)).any():
+        if np.count_nonzero(indexes.view(np.uint64) >= in_items[1].view(np.uint64)):
             raise OutOfBoundsError
-        starts = bases + (indexes << shift)
-        if self._guard:
-            self._announce(starts, starts + width)
+        if self._guard and self._guard.is_needed:
+            _announce(self._guard, starts := found[0] + (indexes << shift), starts + width)
         if self._address_bits % width:
+            starts = found[0] + (indexes << shift)
             return np.reshape(_fixed_copier(dtype, ())(starts.ravel(), starts), starts.shape)
-        return _items(dtype)(starts >> shift)
-
-    def _announce(self, starts: _Ints, ends: _Ints) -> None:
-        if self._guard:
-            origin = self._guard.content.address - _BASE
-            self._guard.check(starts.ravel() - origin, ends.ravel() - origin)
+        return _items(dtype)(in_items[0] + indexes)
 
 
 class Ranges:
@@ -172,11 +171,17 @@ class Ranges:
         return Ranges(starts[order], ends[order], form, parts)
 
 
+def _announce(guard: Guard, starts: _Ints, ends: _Ints) -> None:
+    origin = guard.content.address - _BASE
+    guard.check(starts.ravel() - origin, ends.ravel() - origin)
+
+
 def _check(starts: _Ints, ends: _Ints, sizes: _Ints, form: Form) -> None:
+    # On a batch's few values, count_nonzero takes a fraction of the time of any().
     lengths = ends - starts
-    if np.bitwise_or.reduce(starts | ends | lengths | (sizes - ends), None) < 0:
+    if np.count_nonzero((starts | ends | lengths | (sizes - ends)) < 0):
         raise OutOfBoundsError
-    if form.shape is not None and (lengths != _bytes_in(form.dtype, form.shape)).any():
+    if form.shape is not None and np.count_nonzero(lengths != _bytes_in(form.dtype, form.shape)):
         raise OutOfBoundsError
 
 

@@ -80,7 +80,7 @@ class Gather:
 
     def take(self, rows: Ints, names: Iterable[str] | None) -> dict[str, Found]:
         """These columns, or all. A batch that lacks one gives None."""
-        if rows.view(np.uint64).max(initial=0) >= max(self.rows, 1):
+        if np.count_nonzero(rows.view(np.uint64) >= max(self.rows, 1)):
             raise OutOfBoundsError
         if self._step:
             chunks = rows // self._step

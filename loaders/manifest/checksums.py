@@ -78,11 +78,11 @@ class Checksums:
         """Check the blocks of these byte ranges, unless they have been."""
         firsts, lasts = starts >> _BLOCK_BITS, ends - 1 >> _BLOCK_BITS
         blocks = np.concatenate([firsts, lasts])
-        if (is_long := lasts - firsts > 1).any():
+        if np.count_nonzero(is_long := lasts - firsts > 1):
             spans = zip(firsts[is_long].tolist(), lasts[is_long].tolist(), strict=True)
             blocks = np.concatenate([blocks, *(np.arange(*span) for span in spans)])
         # An empty range may lie anywhere, hence the clipping.
-        if (is_new := self._unchecked.take(blocks, mode="clip")).any():
+        if np.count_nonzero(is_new := self._unchecked.take(blocks, mode="clip")):
             self._check_blocks(np.unique(blocks[is_new].clip(0, len(self._unchecked) - 1)))
 
     def check_rest(self) -> None:
@@ -98,6 +98,7 @@ class Checksums:
                 self._path, f"the block at byte {wrong[0] * _BLOCK:,} does not match its checksum"
             )
         self._unchecked[blocks] = False
+        self.is_needed = bool(self._unchecked.any())
 
 
 def _footer_start(content: pa.Buffer) -> int:

@@ -136,7 +136,7 @@ class Manifest:
         """Each sample's place in the shard list. It refuses a row that its shard does not have."""
         shards = self._positions.take(ids >> 32, mode="clip")
         # Seen as unsigned, a negative id is too large as well.
-        if (outside := ids.view(np.uint64) >= self._id_limits.take(shards)).any():
+        if np.count_nonzero(outside := ids.view(np.uint64) >= self._id_limits.take(shards)):
             raise DamagedManifestError.of(
                 self.path, f"it lists the sample {ids[outside][0]}, which is in none of its shards"
             )

@@ -26,8 +26,7 @@ class StoredManifest:
             self._map = WatchedMap(path)
             content = self._map.content
             self._sums = Checksums(path, content) if has_checksums(content) else None
-            is_small = content.size <= _CHECKED_AT_ONCE
-            if self._sums and is_small:
+            if self._sums and content.size <= _CHECKED_AT_ONCE:
                 self._sums.check_rest()
             reader = pa.ipc.open_file(content)
             self.schema: pa.Schema = reader.schema
@@ -35,7 +34,7 @@ class StoredManifest:
             self._trailer = _trailer(reader)
             self.header = header.decode_header(self._trailer)
             self._batches = _batches(reader)
-            self._gather = Gather(self._batches, None if is_small else self._sums)
+            self._gather = Gather(self._batches, self._sums)
         if self._gather.rows != self.header.rows:
             raise self._unreadable(f"it has {self._gather.rows:,} of {self.header.rows:,} rows")
 

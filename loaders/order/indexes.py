@@ -45,7 +45,7 @@ class _AsWritten:
         if STRATUM not in self.manifest.schema.names:
             return np.array([0]), positions, np.array([len(self.manifest)])
         starts, ranks, sizes = (self.manifest.numbers(positions, n) for n in (STRATUM, RANK, SIZE))
-        if (ranks >= sizes).any():  # A permutation would never end.
+        if np.count_nonzero(ranks >= sizes):  # A permutation would never end.
             raise DamagedManifestError.of(self.manifest.path, "its shuffle index is out of range")
         return starts, ranks, sizes
 

@@ -67,7 +67,10 @@ class Tables:
         with self._lock:
             if not self._cached:
                 self._watch.check(files)
-            if self._shift.take(pieces).min() != _CLOSED or self._open(pieces):
+            shifts = self._shift.take(pieces)
+            if not np.count_nonzero(shifts == _CLOSED):
+                return self._gather.take(at.rows + shifts, self._fields)
+            if self._open(pieces):
                 return self._gather.take(at.rows + self._shift.take(pieces), self._fields)
         halves = np.array_split(np.argsort(pieces), 2)
         return merge_columns(
