@@ -1,8 +1,12 @@
 """The text and number attributes of a callable object, less what its own calls did to them."""
 
+import dis
 import os
 import weakref
+from contextlib import suppress
+from enum import Enum
 from numbers import Number
+from types import CodeType, FunctionType
 from typing import Any
 
 Attributes = dict[str, str]
@@ -36,5 +40,28 @@ def _present(owner: object) -> Attributes:
         name: repr(value)
         for values in (state if isinstance(state, tuple) else [state])
         for name, value in (values or {}).items()
-        if isinstance(value, str | os.PathLike | Number) and not name.startswith("__")
+        if _is_simple(value) and not name.startswith("__")
     }
+
+
+def captured_by(function: FunctionType) -> Attributes:
+    """The text and number variables that a function's own code uses from outside."""
+    scope, code = function.__globals__, function.__code__
+    values = {name: scope[name] for name in _globals_in(code) & scope.keys()}
+    values |= {str(at): value for at, value in enumerate(function.__defaults__ or ())}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is not yet set.
+            values[name] = cell.cell_contents
+    return {name: repr(value) for name, value in values.items() if _is_simple(value)}
+
+
+def _globals_in(code: CodeType) -> set[str]:
+    """With those of its comprehensions, which `inspect.getclosurevars` leaves out."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_in(c) for c in code.co_consts if isinstance(c, CodeType)))
+
+
+def _is_simple(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_simple, value))
+    return isinstance(value, str | os.PathLike | Number | Enum)

@@ -36,7 +36,8 @@ def named_columns(result: Any, prefix: str | None, rows: int) -> dict[str, pa.Ar
         except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
             raise ShardcatError(
                 f"the function's {key!r} is not a column of one type ({error}). "
-                "Return a list, array or tensor with one entry for each row."
+                "Return a list, array or tensor with one entry for each row. "
+                "For values of mixed types, return the `json.dumps` of each."
             ) from error
         if len(columns[name]) != rows:
             raise ShardcatError(

@@ -151,7 +151,9 @@ def _choose_version(annotator: Annotator, current: str, redo: bool, afresh: bool
     if text == annotator.identity and not afresh:
         return current
     if current and text != annotator.identity:
-        log.warning("Replacing %r, which was the %s. --as keeps both.", annotator.name, text)
+        was, now = (identity.partition(ATTRIBUTES)[0] for identity in (text, annotator.identity))
+        was += " with other values" * (was == now)
+        log.warning("Replacing %r, which was the %s. Another --as keeps both.", annotator.name, was)
     # Not random, so that a rerun finds the files of a run that was killed before any commit.
     return f"{annotator.identity}#{storage.digest(current)}"
 

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from catalog.annotate.annotators.base import ATTRIBUTES, Annotator, BatchFunction, Flag
-from catalog.annotate.attributes import attributes_as_set, note_call
+from catalog.annotate.attributes import attributes_as_set, captured_by, note_call
 from loaders import storage
 from loaders.errors import ShardcatError, UsageError, reason
 from loaders.formats.compression import split_name
@@ -35,8 +35,10 @@ class Function(Annotator):
         self.identity = f"function {spelled}"
         self._function, self._folder = function, os.getcwd()
         self._owner = _owner(function)
-        if self._owner is not None:
-            self._attributes = attributes_as_set(self._owner)
+        self._attributes = {} if self._owner is None else attributes_as_set(self._owner)
+        if isinstance(function, FunctionType) and function.__name__ == "<lambda>":
+            self._attributes = captured_by(function)
+        if self._attributes or self._owner is not None:
             # As a digest, since one of them may be a secret key.
             self.identity += ATTRIBUTES + storage.digest(sorted(self._attributes.items()))[:12]
 

@@ -149,6 +149,27 @@ def test_batch_of_a_shards_own_columns_is_not_wrapped(cat, numbers):
         assert values(cat, "m") == [True] * 12
 
 
+@pytest.mark.parametrize("how", ["closure", "global", "default", "tuple"])
+def test_sweep_over_a_threshold(cat, texts, how):
+    def above(least):
+        class Range:
+            def __init__(self):
+                self.bounds = least, 9
+
+            def __call__(self, batch):
+                return [n > self.bounds[0] for n in batch["score"].to_pylist()]
+
+        return {
+            "closure": lambda b: [n > least for n in b["score"].to_pylist()],
+            "global": eval("lambda b: [n > t for n in b['score'].to_pylist()]", {"t": least}),
+            "default": lambda b, t=least: [n > t for n in b["score"].to_pylist()],
+            "tuple": Range(),
+        }[how]
+
+    assert [done(cat, above(least)) for least in (0, 0, 1)] == [2, 0, 2]
+    assert values(cat, "m") == [False, True] * 2
+
+
 def test_functions_of_whole_batches_settle(cat, texts):
     def total(batch):
         return [sum(v for v in row.values() if type(v) is int) for row in batch.to_pylist()]
