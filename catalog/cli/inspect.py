@@ -53,7 +53,10 @@ def diff(catalog: Catalog, a: str, b: str, as_json: bool) -> None:
             f"They list the same rows, in {'the same' if facts['same_order'] else 'another'} order."
         )
     if changed := [shard["shard"] for shard in facts["changed_shards"]]:
-        say(f"{plural(len(changed), 'shard')} changed, and so shares no rows: {listed(changed)}")
+        say(
+            f"No rows are shared in {plural(len(changed), 'shard')} with other content, or cut "
+            f"into other rows as by --window: {listed(changed)}"
+        )
     say()
     print_table(
         ["", "rows", "distinct samples"],
@@ -131,7 +134,8 @@ def verify(catalog: Catalog, manifest: str | None, deep: bool, **where: Any) -> 
         f" and {plural(report.rows, 'row')}" if deep else ""
     )
     if not report.ok:
-        raise ShardcatError(f"Found {plural(len(report.problems), 'problem')} in {checked}.")
+        place = checked if report.shards else "the manifest itself"
+        raise ShardcatError(f"Found {plural(len(report.problems), 'problem')} in {place}.")
     say(f"Checked {checked}: no problems.")
 
 

@@ -108,11 +108,14 @@ def _claim(
         raise ShardcatError(
             f"{folder} holds the export of another manifest. Export to a new folder, or delete it."
         )
+    if claim["version"] == 1:
+        manifest.warn_of_unchecked_cuts(f"The export in {folder}")
     sizes = claim["shard_rows"]
     assert isinstance(sizes, dict)
     if sizes.setdefault(kind, shard_rows) != shard_rows:
         raise ShardcatError(
-            f"{folder} was begun with --shard-rows {sizes[kind]}. Use that, or a new folder."
+            f"{folder} was begun with {sizes[kind]} rows in each shard, not {shard_rows}. "
+            f"Export to a new folder, or pass --shard-rows {sizes[kind]} if the rows are the same."
         )
     with publish(f"{folder}/{_CLAIM}") as scratch:
         scratch.write_text(json.dumps(claim))

@@ -96,15 +96,17 @@ def _translation(connection: Connection, manifest: Manifest) -> Ints | None:
     new_ids = np.arange(max(ids) + 1)
     for shard_id, shard in compress(listed, are_used(manifest.shards)):
         if shard not in ours:
-            recut = any(other[:3] == shard[:3] and other.cut != shard.cut for other in ours)
+            now = {other.cut for other in ours if other[:3] == shard[:3]} - {shard.cut}
             problem = (
-                "cuts that shard into other rows, by --window, --dtype, --key-split or --columns"
-                if recut
-                else "lacks that shard or has another version of it"
+                f"cuts that shard into other rows ({now.pop() or 'no option'}, where the manifest "
+                f"has {shard.cut or 'no option'}). Build it as before"
+                if now
+                else "lacks that shard or has another version of it. "
+                "Pass the --db that made the manifest"
             )
             raise ShardcatError(
-                f"{manifest.path} has rows of {shard.shard} in {shard.dataset!r}, and this catalog "
-                f"{problem}. Pass the --db that made the manifest, or make the manifest again."
+                f"{manifest.path} has rows of {shard.shard} in {shard.dataset!r}, "
+                f"and this catalog {problem}, or make the manifest again."
             )
         new_ids[shard_id] = ours[shard]
     return None if (new_ids == np.arange(len(new_ids))).all() else new_ids

@@ -93,6 +93,8 @@ def mix(
     origin = Origin(this_command(), sql, {"unit": unit, "components": facts})
     refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
     written = query_to_manifest(connection, datasets, sql, output, origin, refs, total_order=True)
+    if "stage" in columns:
+        _warn_if_stages_mingle(connection)
     amount = "count(*)" if by_rows else "sum(tokens)::BIGINT"
     counts = connection.sql(
         f"SELECT component::VARCHAR, {amount}, count(*) FROM {CHOSEN} GROUP BY 1"
@@ -241,3 +243,12 @@ def _first_rows(weights: Sequence[Fraction], count: int) -> list[int]:
         taken[at] += 1
         due[at] = (taken[at] + offsets[at]) / float(weights[at])
     return taken
+
+
+def _warn_if_stages_mingle(connection: Connection) -> None:
+    spans = connection.sql(f"SELECT min(rowid), max(rowid), count(*) FROM {CHOSEN} GROUP BY stage")
+    if any(last - first >= count for first, last, count in spans.fetchall()):
+        log.warning(
+            "The inputs' stages are mingled in this mix. "
+            "For a curriculum, make a mix for each stage, and join them with `catalog query`."
+        )

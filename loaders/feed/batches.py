@@ -69,11 +69,11 @@ class BatchMaker:
             options = replace(options, columns=(self._pack.column,), picks={})
         if self.is_remote:  # Elsewhere it changes nothing, and the dataset's maps are shared.
             options = replace(options, locality=plan.locality)
-        self._handle = handle.with_options(options)
+        self.handle = handle.with_options(options)
         is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
         self.runs_python = transform is not None or not is_columnar
         """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
-        rows = self._handle.reader
+        rows = self.handle.reader
         self.is_costly = rows.is_costly
         self._together = rows.has_one_form and not (self.is_costly or self._pack)
 
@@ -86,7 +86,7 @@ class BatchMaker:
         `lazily` leaves the copying of each batch until it is asked for. It then takes the memory
         that the last one freed, which is still in the processor's cache.
         """
-        started, rows = time.perf_counter(), self._handle.reader
+        started, rows = time.perf_counter(), self.handle.reader
         runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
         shared = [self._share(rows, run) for run in runs]
         made: Iterable[StepResult] = self._finished(rows, runs, shared)
@@ -177,7 +177,7 @@ class BatchMaker:
 
     def _own_plan(self) -> Plan:
         """A worker makes its own when it first needs a substitute."""
-        self._plan = self._plan or Plan(self._handle.reader.manifest, self._options)
+        self._plan = self._plan or Plan(self.handle.reader.manifest, self._options)
         return self._plan
 
     def _seeded(self, step: Step) -> AbstractContextManager[None]:

@@ -37,7 +37,7 @@ class Processes(Workers):
 
     def __init__(self, maker: BatchMaker, count: int, allocate: Allocate) -> None:
         """`allocate` gives the memory that large tensors are copied to."""
-        self._feed, self._allocate = _Feed(), allocate
+        self._feed, self._allocate, self._maker = _Feed(), allocate, maker
         # torch maps a block that arrives again only if the last mapping of it is gone.
         self._blocks: deque[torch.Tensor] = deque(maxlen=count * _BLOCKS_EACH)
         self._loader: DataLoader[Any] = DataLoader(
@@ -64,6 +64,8 @@ class Processes(Workers):
         except (Exception, KeyboardInterrupt):
             # A worker has died, or a message is half read. The next pass starts new ones.
             self.close()
+            # A manifest that is cut under a worker kills it, and torch blames shared memory.
+            self._maker.handle.reader.manifest.stored.check_unchanged()
             raise
 
     def _copies(self, shared: torch.Tensor, sizes: list[int]) -> list[Array]:

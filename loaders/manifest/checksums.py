@@ -89,7 +89,8 @@ class Checksums:
         self._check_blocks(np.flatnonzero(self._unchecked))
 
     def check_again(self) -> None:
-        self._check_blocks(np.arange(len(self._unchecked)))
+        """The blocks that have been checked. The rest will be when they are read."""
+        self._check_blocks(np.flatnonzero(~self._unchecked))
 
     def _check_blocks(self, blocks: Ints) -> None:
         wrong = blocks[_sums(self._covered, blocks) ^ self._expected[blocks] > _PARSED]

@@ -1,5 +1,6 @@
 """Open a manifest: its rows stay on disk, in a memory map."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -22,9 +23,11 @@ from loaders.manifest.header import (
     Inventory,
     shard_positions,
 )
-from loaders.manifest.identity import are_used, full_fingerprint
+from loaders.manifest.identity import are_used, full_fingerprint, spelled_cuts
 from loaders.manifest.stored import StoredManifest
 from loaders.storage import paths, roots
+
+log = logging.getLogger("shardcat")
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,17 @@ class Manifest:
     @cached_property
     def fingerprint(self) -> str:
         return full_fingerprint(self.header.fingerprint, self.inventory)
+
+    def warn_of_unchecked_cuts(self, record: str) -> None:
+        """For a version-1 record of this manifest's fingerprint, which left out the cuts."""
+        if self.stored.version > 1 and (cuts := spelled_cuts(self.inventory)):
+            log.warning(
+                "%s is from an older shardcat, which did not record how files were cut into rows. "
+                "Go on only if that was as in %s (%s).",
+                record,
+                self.path,
+                cuts,
+            )
 
     @cached_property
     def roots(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from loaders import formats, storage
 from loaders.arrays.columns import Array
+from loaders.errors import listed
 from loaders.manifest.header import Inventory
 
 
@@ -32,11 +33,20 @@ def are_used(shards: pa.Table) -> Array:
     return used
 
 
-def full_fingerprint(of_rows: str, inventory: Inventory) -> str:
-    """A manifest's fingerprint, from the one in its header, which leaves out the cuts."""
+def used_cuts(inventory: Inventory) -> list[tuple[str, str]]:
+    """The datasets whose rows in a manifest were cut by options, each with its cut."""
     used = inventory.shards.filter(pa.array(are_used(inventory.shards)))
     pairs = set(zip(used["dataset"].to_pylist(), _cuts(inventory, used), strict=True))
-    cuts = sorted((dataset, cut) for dataset, cut in pairs if cut)
+    return sorted((dataset, cut) for dataset, cut in pairs if cut)
+
+
+def spelled_cuts(inventory: Inventory) -> str:
+    return listed(f"{dataset!r}: {cut}" for dataset, cut in used_cuts(inventory))
+
+
+def full_fingerprint(of_rows: str, inventory: Inventory) -> str:
+    """A manifest's fingerprint, from the one in its header, which leaves out the cuts."""
+    cuts = used_cuts(inventory)
     return storage.digest(of_rows, cuts) if cuts else of_rows
 
 

@@ -24,7 +24,10 @@ class StoredManifest:
         self.path = path
         with self._parsing():
             self._map = WatchedMap(path)
+            self._accepted, self._is_overwritten = self._map.first_version, False
             content = self._map.content
+            if _is_cut_short(content):
+                raise self._unreadable("it is cut short", "Copy it again, or write a new one")
             self._sums = Checksums(path, content) if has_checksums(content) else None
             if self._sums and content.size <= _CHECKED_AT_ONCE:
                 self._sums.check_rest()
@@ -64,14 +67,17 @@ class StoredManifest:
         return self._batches
 
     def check_unchanged(self) -> None:
-        if not (status := self._map.change()):
+        if (version := self._map.version()) == self._accepted and not self._is_overwritten:
             return
-        if status.st_size != self._map.content.size or not self._is_as_opened():
+        # A file that has left its path may have been cut first, and cannot have been put back.
+        is_safe = version[0] == self._map.content.size if version else not self._is_overwritten
+        self._is_overwritten = not (is_safe and self._is_as_opened())
+        if self._is_overwritten:
             raise ShardcatError(
-                f"{self.path} was overwritten while in use. Put the old file back or start again. "
-                "To replace a manifest safely, write the new one beside it and rename that."
+                f"{self.path} was overwritten while in use. Put the old manifest back, and resume "
+                "from a saved state. Replace manifests with `mv`, which is safe, and not with `cp`."
             )
-        self._map.accept(status)
+        self._accepted = version
 
     def _is_as_opened(self) -> bool:
         with suppress(ShardcatError), self._parsing():
@@ -106,10 +112,15 @@ class StoredManifest:
             traceback.clear_frames(error.__traceback__)
             raise self._unreadable(reason(error)) from error
 
-    def _unreadable(self, why: str) -> ShardcatError:
+    def _unreadable(self, why: str, remedy: str = "Write one") -> ShardcatError:
         return ShardcatError(
-            f"{self.path} is not a whole manifest ({why}). Write one with `catalog query -o`."
+            f"{self.path} is not a whole manifest ({why}). {remedy} with `catalog query -o`."
         )
+
+
+def _is_cut_short(content: pa.Buffer) -> bool:
+    view = memoryview(content)
+    return header.starts_manifest(bytes(view[: 1 << 16])) and bytes(view[-6:]) != b"ARROW1"
 
 
 def _trailer(reader: pa.ipc.RecordBatchFileReader) -> pa.KeyValueMetadata:

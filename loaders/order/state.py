@@ -5,12 +5,12 @@ from typing import Any
 
 from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest
+from loaders.manifest.identity import spelled_cuts
 from loaders.order import plan, rules
 from loaders.order.rules import Options
 from loaders.units import whole_number
 
 VERSION = 2
-_CUT_HINT = "Options that cut files into rows, such as --window, must be the same too. "
 
 
 def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> dict[str, Any]:
@@ -48,12 +48,15 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
         # Version 1 did not record how files were cut into rows.
         expected = manifest.header.fingerprint if state["version"] == 1 else manifest.fingerprint
         if state["fingerprint"] != expected:
-            hint = "" if expected == manifest.header.fingerprint else _CUT_HINT
+            cuts = spelled_cuts(manifest.inventory)
+            hint = cuts and f"How files are cut into rows counts too ({cuts}). "
             raise ShardcatError(
                 f"The loader state is from another manifest: it has the fingerprint "
                 f"{state['fingerprint']} and {state['rows']:,} rows, but {manifest.path} has "
                 f"{expected} and {len(manifest):,}. {hint}Use that manifest, or start afresh."
             )
+        if state["version"] == 1:
+            manifest.warn_of_unchecked_cuts("The loader state")
         options = Options(
             whole_number("global_batch_size", state["global_batch_size"]),
             rules.from_json(state["shuffle"]),

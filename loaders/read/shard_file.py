@@ -16,7 +16,7 @@ from loaders.storage import Stamp, objects, paths
 from loaders.storage.cache import Cache
 from loaders.storage.stores import Version
 
-_REBUILD = "Run `catalog build` again and remake the manifest, or restore the file."
+_REBUILD = "Run `catalog build` again and remake any manifest of it, or restore the file."
 _CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else.
 
 

@@ -1,39 +1,41 @@
 """Notice that a mapped file is overwritten in place, which changes what its map shows."""
 
 import os
+from typing import TypeAlias
 
 import pyarrow as pa
 
 from loaders.storage.files import map_file
 from loaders.storage.paths import is_url
 
+Version: TypeAlias = tuple[int, int]
+"""A file's size and change time. Unlike the modification time, no tool can set that back."""
+
 
 class WatchedMap:
-    """Renaming, replacing or deleting the file leaves the map as it is, and counts as no change."""
+    """It keeps no descriptor open, so it can watch the file only while that has this path."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._accepted: os.stat_result | None = None
+        self._opened: os.stat_result | None = None
         self.content: pa.Buffer
         if is_url(path):
             self.content = map_file(path)  # Of a private copy.
-            return
-        with open(path, "rb") as file:
-            self._accepted = os.fstat(file.fileno())
-            self.content = map_file(f"/dev/fd/{file.fileno()}")
+        else:
+            with open(path, "rb") as file:
+                self._opened = os.fstat(file.fileno())
+                self.content = map_file(f"/dev/fd/{file.fileno()}")
+        self.first_version = self._opened and _version(self._opened)
 
-    def change(self) -> os.stat_result | None:
-        """The file's status, if it may have been written since it was mapped or last accepted."""
-        if (before := self._accepted) is None:
-            return None
+    def version(self) -> Version | None:
+        """None if the file has been renamed, replaced or deleted, or is a private copy."""
         try:
-            now = os.stat(self._path)
+            if self._opened and os.path.samestat(now := os.stat(self._path), self._opened):
+                return _version(now)
         except OSError:
-            return None
-        # Unlike the modification time, no tool can set this one back.
-        if (now.st_ctime_ns, now.st_size) == (before.st_ctime_ns, before.st_size):
-            return None
-        return now if os.path.samestat(now, before) else None
+            pass
+        return None
 
-    def accept(self, status: os.stat_result) -> None:
-        self._accepted = status
+
+def _version(status: os.stat_result) -> Version:
+    return status.st_size, status.st_ctime_ns

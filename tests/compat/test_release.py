@@ -182,6 +182,12 @@ def test_states_resume_on_remade_manifests(remade):
         assert_same_batches(program.resume(name, state, remade), RESULTS["resumed"][name])
 
 
+def test_state_warns_where_a_remade_manifest_could_have_another_cut(remade, cat, caplog):
+    for path, warns in (("windows.manifest", False), (remade / "windows.manifest", True)):
+        cat.trace(path, STATES["windows"], step=0)
+        assert ("('windows': windows of" in caplog.text) == warns
+
+
 def test_states_are_traced_on_stored_and_remade_manifests(remade, cat):
     for name in ("windows", "raw", "dotted", "cells", "staged", "blocks", "closed"):
         manifest, state = program.RUNS[name][0], STATES[name]
@@ -237,8 +243,9 @@ def test_half_finished_export_is_finished_from_the_stored_manifest(stored):
     finish_export("windows.manifest")
 
 
-def test_half_finished_export_is_finished_from_a_remade_manifest(remade):
+def test_half_finished_export_is_finished_from_a_remade_manifest(remade, caplog):
     finish_export(remade / "windows.manifest")
+    assert "did not record how files were cut into rows" in caplog.text
 
 
 def test_rebuild_keeps_ids_and_annotations_count_as_done(stored, cat):

@@ -40,3 +40,4 @@ def test_cut_manifest_and_other_files_are_refused(cat, numbers):
     for path in ("cut", "empty", "data/s0.arrow", "catalog.duckdb"):
         with pytest.raises(ShardcatError, match=f"{path} is not a whole manifest"):
             ManifestDataset(path)
+    assert "(it is cut short). Copy it again" in run("verify", "cut").failed()

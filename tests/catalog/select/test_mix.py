@@ -205,3 +205,13 @@ def test_mistakes(parts, columns, options, message):
 )
 def test_wrong_usage(parts, given, message):
     assert message in run("mix", *given.split(), "-o", "out.manifest").failed(2)
+
+
+@pytest.mark.parametrize(("second_starts", "warns"), [(6, False), (2, True)])
+def test_mingled_stages_get_a_warning(cat, numbers, caplog, second_starts, warns):
+    for name, start in {"a": 6, "b": second_starts}.items():
+        cat.manifest(f"SELECT sample_id, (n >= {start})::INT AS stage FROM samples", name)
+
+    cat.mix({"a": 1, "b": 1}, "mixed")
+
+    assert ("stages are mingled" in caplog.text) == warns

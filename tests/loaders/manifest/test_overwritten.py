@@ -61,6 +61,31 @@ def test_harmless_change_gives_the_old_rows(dataset, change):
     assert numbers_in(dataset) == EVEN
 
 
+@pytest.mark.parametrize("noticed", [False, True])
+def test_overwritten_and_then_replaced_manifest_stays_refused(dataset, noticed):
+    shutil.copyfile("even", "kept")
+    shutil.copyfile("odd", "even")
+    if noticed:
+        with pytest.raises(ShardcatError, match="overwritten"):
+            dataset[0]
+    os.replace("kept", "even")
+
+    for _ in range(2):
+        with pytest.raises(ShardcatError, match="overwritten"):
+            dataset[0]
+    assert numbers_in(ManifestDataset("even")) == EVEN
+
+
+def test_worker_that_dies_of_it_is_explained(dataset):
+    def cut_and_die(row):
+        os.truncate("even", 0)
+        os._exit(0)
+
+    dataset.transform = cut_and_die
+    with pytest.raises(ShardcatError, match="overwritten"):
+        list(Loader(dataset, 2, num_workers=1))
+
+
 def test_version_1_manifest_is_watched_too(tmp_path):
     shutil.copytree(CHECKOUT / "tests/stored/v1", tmp_path, dirs_exist_ok=True)
     dataset = ManifestDataset("docs.manifest")
