@@ -66,6 +66,9 @@ class Guard(Protocol):
 
     def check(self, starts: _Ints, ends: _Ints) -> None: ...
 
+    def check_items(self, indexes: _Ints, shift: int) -> None:
+        """The same for items of `1 << shift` bytes, with the file seen as an array of them."""
+
 
 def offset_in(content: pa.Buffer, buffer: pa.Buffer) -> int:
     """Where a buffer starts in `content`. Out of its range if the buffer lies elsewhere."""
@@ -119,12 +122,15 @@ class Maps:
         # Seen as unsigned, a negative index is too large as well.
         if np.count_nonzero(indexes.view(np.uint64) >= in_items[1].view(np.uint64)):
             raise OutOfBoundsError
-        if self._guard and self._guard.is_needed:
-            _announce(self._guard, starts := found[0] + (indexes << shift), starts + width)
         if self._address_bits % width:
             starts = found[0] + (indexes << shift)
+            if self._guard:
+                _announce(self._guard, starts, starts + width)
             return np.reshape(_fixed_copier(dtype, ())(starts.ravel(), starts), starts.shape)
-        return _items(dtype)(in_items[0] + indexes)
+        items = in_items[0] + indexes
+        if (guard := self._guard) and guard.is_needed:
+            guard.check_items(items - (guard.content.address - _BASE >> shift), shift)
+        return _items(dtype)(items)
 
 
 class Ranges:

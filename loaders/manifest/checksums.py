@@ -81,9 +81,17 @@ class Checksums:
         if np.count_nonzero(is_long := lasts - firsts > 1):
             spans = zip(firsts[is_long].tolist(), lasts[is_long].tolist(), strict=True)
             blocks = np.concatenate([blocks, *(np.arange(*span) for span in spans)])
+        self._check_new(blocks)
+
+    def check_items(self, indexes: Ints, shift: int) -> None:
+        self._check_new(indexes >> _BLOCK_BITS - shift)
+
+    def _check_new(self, blocks: Ints) -> None:
         # An empty range may lie anywhere, hence the clipping.
         if np.count_nonzero(is_new := self._unchecked.take(blocks, mode="clip")):
-            self._check_blocks(np.unique(blocks[is_new].clip(0, len(self._unchecked) - 1)))
+            new = blocks[is_new]
+            new = new[np.diff(new, prepend=new[0] - 1) != 0]  # A scan gives long runs.
+            self._check_blocks(np.unique(new.clip(0, len(self._unchecked) - 1)))
 
     def check_rest(self) -> None:
         self._check_blocks(np.flatnonzero(self._unchecked))

@@ -124,6 +124,19 @@ def test_large_manifest_is_checked_as_it_is_read(cat, folder, name):
     assert "does not match its checksum" in cat.verify(path).problems[0]
 
 
+def test_numbers_are_checked_up_to_the_edges_of_blocks(cat, numbers):
+    sql = "SELECT sample_id, at_ FROM samples, range(300_000) t(at_) WHERE n = 0 ORDER BY at_"
+    good = cat.manifest(sql, "m").path.read_bytes()
+    first = good.index(struct.pack("<qq", 100_000, 100_001))
+    edge = first + -first % (16 << 10)
+    for byte in (edge - 1, edge):
+        flipped(good, 8 * byte, Path("damaged"))
+        dataset = ManifestDataset("damaged")
+        assert dataset[10_000]["at_"] == 10_000
+        with pytest.raises(ShardcatError, match="is damaged"):
+            dataset[100_000 + (byte - first) // 8]
+
+
 def test_any_arrow_reader_opens_a_manifest(folder):
     table = pa.ipc.open_file(folder / "nested").read_all()
     table.validate(full=True)
