@@ -1,6 +1,7 @@
 """The first shuffled batch of a 100M-row manifest: its time, fresh and resumed, and its memory."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import prepared, require
+from benchmarks.harness import prepared, require, scratch
 from catalog import Catalog
 
 ROWS = 100_000_000
@@ -61,6 +62,7 @@ def measure(path: str, rule: str, share: float) -> None:
 
 def main() -> None:
     folder = prepared("ordering", write_manifests)
+    os.environ["SHARDCAT_CACHE"] = str(scratch("ordering-cache"))  # No index of an earlier run.
     for name in ("plain", "mixed"):
         print(f"manifest, {name}: {(folder / name).stat().st_size / ROWS:.1f} bytes a row")
     for name, rule in CASES:
