@@ -1,5 +1,5 @@
 -- The view by_dataset.<name>: one dataset's samples, with the exact types of its columns.
--- Takes: view, table, name, the expressions source, domain and tokens, and columns.
+-- Takes: view, table, name, the expressions source, domain and tokens, columns and shards.
 
 CREATE OR REPLACE VIEW by_dataset.{view} AS
 SELECT
@@ -15,10 +15,4 @@ SELECT
     {tokens} AS tokens,
     r.draw_key{columns}
 FROM {table} r
--- The GROUP BY proves shard_id unique, so DuckDB can drop this join where nothing uses it.
-LEFT JOIN (
-    SELECT shard_id, min(shard) AS shard, min(shard_index) AS shard_index,
-           min(first_row) AS first_row
-    FROM _index.shards
-    GROUP BY shard_id
-) s ON s.shard_id = r.shard_id;
+LEFT JOIN ({shards}) s ON s.shard_id = r.shard_id;

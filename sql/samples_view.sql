@@ -1,5 +1,5 @@
 -- The view `samples`: every dataset's rows, beside the facts of their shards.
--- Takes: rows (a union of the datasets' tables), columns (the data's own) and comment.
+-- Takes: rows (a union of the datasets' tables), columns (the data's own), shards and comment.
 
 CREATE OR REPLACE VIEW samples AS
 SELECT
@@ -16,12 +16,6 @@ SELECT
     r.draw_key{columns}
 FROM ({rows}) r
 -- A union of the by_dataset views would have DuckDB plan this join once for each dataset.
--- The GROUP BY proves shard_id unique, so DuckDB can drop the join where nothing uses it.
-LEFT JOIN (
-    SELECT shard_id, min(shard) AS shard, min(shard_index) AS shard_index,
-           min(first_row) AS first_row
-    FROM _index.shards
-    GROUP BY shard_id
-) s ON s.shard_id = r.shard_id;
+LEFT JOIN ({shards}) s ON s.shard_id = r.shard_id;
 
 COMMENT ON VIEW samples IS {comment};

@@ -75,6 +75,7 @@ def write_dataset_view(connection: Connection, dataset: Dataset) -> None:
             "dataset_view",
             view=quoted(dataset.name),
             table=dataset.table,
+            shards=script("shard_facts"),
             name=literal(dataset.name),
             source=expression(dataset, "source"),
             domain=expression(dataset, "domain"),
@@ -114,6 +115,7 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
             "samples_view",
             rows=_union(tables or [script("no_samples")]),
             columns="".join(f",\n    r.{name}" for name in names),
+            shards=script("shard_facts"),
             comment=literal(_COMMENT),
         )
     )
