@@ -14,8 +14,8 @@ from loaders.arrays.address import Ranges
 from loaders.arrays.columns import Column
 from loaders.errors import ShardcatError
 from loaders.order.plan import Step
-from loaders.read.local import RECHECK_SECONDS
 from loaders.read.manifest_reader import ManifestReader
+from loaders.read.recheck import RECHECK_SECONDS
 
 UNREADABLE = ShardcatError, OSError, ValueError, OverflowError
 """A step that meets one of these is read on its own, which retries or names the row."""

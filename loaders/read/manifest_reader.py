@@ -1,13 +1,13 @@
 """The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from loaders.arrays.columns import Ints, as_list
 from loaders.errors import unknown
-from loaders.manifest.file import Manifest
+from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LABELS, DatasetInfo
 from loaders.media.decoders import by_kind
 from loaders.media.images import Images
@@ -16,7 +16,7 @@ from loaders.read.file_table import FileTable
 from loaders.read.options import ReadOptions
 from loaders.read.references import followers_of, split_names
 from loaders.read.shard_reader import ShardReader
-from loaders.read.source import Context
+from loaders.read.source import Context, Source
 
 
 class ManifestReader:
@@ -121,6 +121,14 @@ class ManifestReader:
                     here
                 ]
         return np.unique(chosen[chosen >= 0])
+
+    def fetches(self, positions: Ints, key: int) -> Iterator[tuple[Source, Ints, Locations]]:
+        """What `read` would ask of each source, references included."""
+        yield from self._reader.fetches(self.manifest.locate(positions))
+        for follower in self._followers:
+            _, at = follower.targets(positions, key_from(key, follower.name))
+            if len(at):
+                yield from follower.reader.fetches(at)
 
     def read(self, positions: Ints, key: int = 0, lazily: bool = False) -> dict[str, Any]:
         """`key` seeds the random picks among references. With `lazily`, columns may be Ranges."""

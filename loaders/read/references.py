@@ -103,8 +103,8 @@ class Follower:
             len(datasets) < 2 and not open_ended and not any(c.varies for c in columns)
         )
 
-    def rows(self, positions: Ints, key: int) -> list[Any]:
-        """For each position a row, None or a list of rows. `key` seeds a random pick."""
+    def targets(self, positions: Ints, key: int) -> tuple[Ints, Locations]:
+        """How many references each position has, and where those are that `key` picks."""
         names = [self.name, f"{OFFSET}:{self.name}", f"{LENGTH}:{self.name}"]
         stored: Columns = self.manifest.take(
             positions, [n for n in names if n in self.manifest.schema.names]
@@ -114,7 +114,12 @@ class Follower:
         locators = [
             _flattened(stored[name])[1][kept] if name in stored else None for name in names[1:]
         ]
-        found = self._read(self.manifest.locations(ids[kept], *locators)) if len(kept) else []
+        return counts, self.manifest.locations(ids[kept], *locators)
+
+    def rows(self, positions: Ints, key: int) -> list[Any]:
+        """For each position a row, None or a list of rows. `key` seeds a random pick."""
+        counts, at = self.targets(positions, key)
+        found = self._read(at) if len(at) else []
         counts = np.minimum(counts, self.pick.count) if self.pick else counts
         lists = [found[start:end] for start, end in pairwise([0, *np.cumsum(counts).tolist()])]
         if is_list(self.manifest.schema.field(self.name).type):

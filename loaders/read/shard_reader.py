@@ -9,10 +9,11 @@ from loaders.arrays.columns import Found, Ints, Places, groups, merge_columns
 from loaders.manifest.file import Locations
 from loaders.manifest.header import DatasetInfo
 from loaders.media.decoders import Decoder
-from loaders.read.local import CachedRecords, MappedRecords, Tables
+from loaders.read.local import MappedRecords
 from loaders.read.remote import RemoteRecords
 from loaders.read.route import Route, wanted_parts
-from loaders.read.source import Context, SourceType
+from loaders.read.source import Context, Source, SourceType
+from loaders.read.tables import CachedRecords, Tables
 
 SOURCES: tuple[SourceType, ...] = (Tables, CachedRecords, MappedRecords, RemoteRecords)
 """The first that serves a request gets it."""
@@ -72,13 +73,20 @@ class ShardReader:
 
     def read(self, at: Locations, lazily: bool = False) -> dict[str, Found]:
         """The wanted columns that any of these rows has. See `Route.read`."""
-        found: list[tuple[Places, Mapping[str, Found]]] = []
+        found: list[tuple[Places, Mapping[str, Found]]] = [
+            (places, route.read(files, some, lazily))
+            for route, places, files, some in self._routed(at)
+        ]
+        return merge_columns(len(at), found)
+
+    def fetches(self, at: Locations) -> Iterator[tuple[Source, Ints, Locations]]:
+        """What `read` would ask of each source."""
+        return ((route.source, files, some) for route, _, files, some in self._routed(at))
+
+    def _routed(self, at: Locations) -> Iterator[tuple[Route, Places, Ints, Locations]]:
         for files, routes, only in self._parts:
             chosen = groups(routes[at.shards]) if only is None else [(only, slice(None))]
             for code, places in chosen:
                 if code >= 0:
                     some = at[places]
-                    found.append(
-                        (places, self._routes[code].read(files[some.shards], some, lazily))
-                    )
-        return merge_columns(len(at), found)
+                    yield self._routes[code], places, files[some.shards], some

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from loaders import Loader, ShardcatError
-from loaders.feed import lookahead, threads
-from loaders.read import local
+from loaders.feed import lookahead
+from loaders.read import recheck, threads
 from tests.support import (
     EVERYTHING,
     dataset_of,
@@ -58,7 +58,7 @@ def test_text_damaged_on_disk_is_named_when_its_batch_comes(cat):
 
 
 def test_shard_rewritten_during_a_pause_is_refused(cat, monkeypatch):
-    for module in (local, lookahead):
+    for module in (recheck, lookahead):
         monkeypatch.setattr(module, "RECHECK_SECONDS", 0.2)
     path = write_npy("data/s.npy", np.ones((ROWS, 8), np.int32))
     cat.build("data")
