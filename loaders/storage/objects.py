@@ -1,17 +1,18 @@
 """Objects as files: looked up, listed, read by range, or fetched whole."""
 
+import asyncio
 import errno
 import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, BinaryIO
 
 from loaders.storage.paths import split_url
-from loaders.storage.stores import Version, call
+from loaders.storage.stores import Version, as_os_error, call, store_at
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
@@ -83,6 +84,35 @@ def _get(url: str, version: Version, start: int, end: int) -> bytes:
     if len(content) != end - start:
         raise OSError(errno.EIO, "the server sent only part of a range", url)
     return content
+
+
+def get_many(
+    wanted: Sequence[tuple[str, Version, int, int]], at_once: int
+) -> list[bytes | OSError]:
+    """For each (URL, version, start, end), what `get` returns or raises."""
+    found: list[bytes | OSError] = [b""] * len(wanted)
+    places = {url: split_url(url) for url in {url for url, *_ in wanted}}
+    stores = {home: store_at(home) for home in {home for home, _ in places.values()}}
+    queue = enumerate(wanted)
+
+    async def lane() -> None:
+        for index, (url, version, start, end) in queue:
+            (home, key), end = places[url], min(end, version.size)
+            if start >= end:
+                continue
+            try:
+                found[index] = content = await stores[home].get_async(key, start, end, version.tag)
+                if len(content) != end - start:
+                    found[index] = OSError(errno.EIO, "the server sent only part of a range", url)
+            except Exception as error:
+                found[index] = as_os_error(error, url)
+
+    async def lanes() -> None:
+        await asyncio.gather(*(lane() for _ in range(min(at_once, len(wanted)))))
+
+    with ThreadPoolExecutor(1) as thread:  # The caller's may be running a loop already.
+        thread.submit(asyncio.run, lanes()).result()
+    return found
 
 
 class RangeFile(io.RawIOBase):

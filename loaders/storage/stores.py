@@ -4,6 +4,7 @@ Credentials come from the environment and stay in those libraries. Their message
 because a server's answer may quote a key.
 """
 
+import asyncio
 import errno
 import os
 import re
@@ -57,6 +58,8 @@ class Store(Protocol):
     def get(self, key: str, start: int, end: int, tag: str) -> bytes:
         """A range of the version with this tag. Another version raises OSError(ESTALE)."""
 
+    async def get_async(self, key: str, start: int, end: int, tag: str) -> bytes: ...
+
     def list(self, folder: str) -> Iterator[tuple[str, Version | None]]:
         """Every key below a folder, however many pages that takes."""
 
@@ -64,21 +67,25 @@ class Store(Protocol):
         """The object appears whole or not at all."""
 
 
-def call(url: str, action: Callable[[Store, str], Result]) -> Result:
-    home, key = split_url(url)
+def store_at(home: str) -> Store:
     settings = sorted(
         item for item in os.environ.items() if item[0].startswith(("AWS_", "SHARDCAT_"))
     )
-    store = _store(home, os.getpid(), hash(tuple(settings)))
+    return _store(home, os.getpid(), hash(tuple(settings)))
+
+
+def call(url: str, action: Callable[[Store, str], Result]) -> Result:
+    home, key = split_url(url)
+    store = store_at(home)
     try:
         return action(store, key)
     except ShardcatError:
         raise
     except Exception as error:
-        raise _as_os_error(error, url) from None
+        raise as_os_error(error, url) from None
 
 
-def _as_os_error(error: Exception, url: str) -> OSError:
+def as_os_error(error: Exception, url: str) -> OSError:
     kind, text = type(error).__name__, str(error)
     if isinstance(error, FileNotFoundError) or kind == "NotFoundError" or "NoSuchBucket" in text:
         return FileNotFoundError(errno.ENOENT, "no such object", url)
@@ -178,6 +185,13 @@ class _ObStore:
             raise OSError(errno.ESTALE, "")
         return bytes(answer.bytes())
 
+    async def get_async(self, key: str, start: int, end: int, tag: str) -> bytes:
+        options: Any = {"range": (start, end), "if_match": f'"{tag}"'}
+        answer = await self._store.get_async(key, options=options)
+        if _version(answer.meta).tag != tag:
+            raise OSError(errno.ESTALE, "")
+        return bytes(await answer.bytes_async())
+
     def list(self, folder: str) -> Iterator[tuple[str, Version | None]]:
         for page in self._store.list(folder or None, chunk_size=1000):
             yield from ((item["path"], _version(item)) for item in page)
@@ -234,6 +248,9 @@ class _ArrowStore:
         if version.tag != tag:
             raise OSError(errno.ESTALE, "")
         return bytes(file.read_at(end - start, start))
+
+    async def get_async(self, key: str, start: int, end: int, tag: str) -> bytes:
+        return await asyncio.to_thread(self.get, key, start, end, tag)
 
     def list(self, folder: str) -> Iterator[tuple[str, Version | None]]:
         from pyarrow import fs
