@@ -1,16 +1,19 @@
 """The source of records that lie in files on this machine's disks."""
 
 import threading
+from typing import NoReturn
 
 import numpy as np
+import pyarrow as pa
 
 from loaders import storage
-from loaders.arrays.address import Maps
+from loaders.arrays.address import Maps, Ranges
 from loaders.arrays.columns import Array, Columns, Ints, as_list
-from loaders.errors import ShardcatError
+from loaders.formats.base import File
 from loaders.manifest.file import Locations
-from loaders.read.recheck import Recheck
+from loaders.read.recheck import Recheck, changed_while_read
 from loaders.read.source import Context, Request
+from loaders.storage.scattered import ScatteredReader
 
 _FEWEST_TOGETHER = 8  # For fewer records, numpy's fixed costs outweigh a loop's.
 
@@ -18,7 +21,8 @@ _FEWEST_TOGETHER = 8  # For fewer records, numpy's fixed costs outweigh a loop's
 class MappedRecords:
     """Records that lie in their shards at an offset that the manifest gives.
 
-    The first files to be used are mapped. Any beyond the bound are read with `pread`.
+    The first files to be used are mapped. Any beyond the bound are read with `pread`, and checked
+    at each read: unlike a map, a path leads to the new file as soon as the old one is replaced.
     """
 
     @staticmethod
@@ -30,44 +34,72 @@ class MappedRecords:
         self._context, self._request = context, request
         self._watch = Recheck(context)
         self._lock = threading.Lock()
-        self._maps = Maps()
+        self._maps, self._unmapped = Maps(), ScatteredReader()
+        self._any_file: File | None = None
+        """For `parse_mapped`, which takes from it only the options that all of them share."""
 
     def fetch(self, files: Ints, at: Locations) -> Columns:
         table, request = self._context.files, self._request
-        starts, ends = table.spans(files, at)
-        is_mapped = self._map(files)
-        ranges = self._maps.ranges(files, starts * is_mapped, ends * is_mapped)
-        together = len(at) >= _FEWEST_TOGETHER and is_mapped.all()
+        records = self._records(files, *table.spans(files, at))
+        together = len(at) >= _FEWEST_TOGETHER
         if together and request.format.parse_mapped and request.fields is not None:
-            first = table.entry(int(files[0])).file
-            columns = request.format.parse_mapped(ranges, request.fields, first, request.views)
+            file = self._any_file = self._any_file or table.entry(int(files[0])).file
+            columns = request.format.parse_mapped(records, request.fields, file, request.views)
             if columns is not None:
                 return columns
-        records = as_list(ranges)
-        for place in np.flatnonzero(~is_mapped).tolist():
-            entry, length = table.entry(int(files[place])), int(at.lengths[place])
-            with entry.reading():
-                records[place] = storage.read_range(entry.file.path, int(starts[place]), length)
-            if len(records[place]) != length:
-                raise _shrank(entry.file.path)
-        return request.parsed(records, table.each_file(files))
+        return request.parsed(as_list(records), table.each_file(files))
+
+    def _records(self, files: Ints, starts: Ints, ends: Ints) -> Ranges:
+        is_mapped = self._map(files)
+        if is_mapped.all():
+            return self._maps.ranges(files, starts, ends)
+        mapped, others = np.flatnonzero(is_mapped), np.flatnonzero(~is_mapped)
+        parts = [
+            self._maps.ranges(files[mapped], starts[mapped], ends[mapped]),
+            self._read(files[others], starts[others], ends[others]),
+        ]
+        return Ranges.joined(parts, np.argsort(np.concatenate([mapped, others])))
 
     def _map(self, files: Ints) -> Array:
         """Map as many of these files as there is room for, and say which are mapped."""
         with self._lock:
-            self._watch.check(files)
             is_mapped, room = self._maps.has(files), self._context.maps_each - len(self._maps)
-            if room <= 0 or is_mapped.all():
-                return is_mapped
-            for index in np.unique(files[~is_mapped])[:room].tolist():
-                entry = self._context.files.entry(index)
-                with entry.reading():
-                    content = storage.map_file(entry.file.path)
-                if content.size != entry.stamp.size:
-                    raise _shrank(entry.file.path)
-                self._maps.put(index, content)
-            return self._maps.has(files)
+            if room > 0 and not is_mapped.all():
+                self._add_maps(np.unique(files[~is_mapped])[:room])
+                is_mapped = self._maps.has(files)
+            self._watch.check(files[is_mapped])
+            return is_mapped
 
+    def _add_maps(self, files: Ints) -> None:
+        paths, contents = self._watch.paths(files), []
+        try:
+            for path in paths:
+                contents.append(storage.map_file(path))
+        except OSError as error:
+            self._refuse(int(files[len(contents)]), error)
+        self._watch.check_now(files)
+        sizes = self._context.files.sizes[files].tolist()
+        for index, path, size, content in zip(files.tolist(), paths, sizes, contents, strict=True):
+            if content.size != size:
+                raise changed_while_read(path)
+            self._maps.put(index, content)
 
-def _shrank(path: str) -> ShardcatError:
-    return ShardcatError(f"{path} changed while it was read. Run `catalog build` again.")
+    def _read(self, files: Ints, starts: Ints, ends: Ints) -> Ranges:
+        """Copies of records, end to end in memory, where they can be parsed as if mapped."""
+        paths, lengths = self._watch.paths(files), ends - starts
+        try:
+            records, seen = self._unmapped.read(paths, starts.tolist(), lengths.tolist())
+        except OSError as error:
+            self._refuse(int(files[paths.index(error.filename)]), error)
+        self._watch.check_seen(files, seen)
+        content, edges = b"".join(records), np.cumsum(lengths)
+        if len(content) != edges[-1]:
+            raise changed_while_read(paths[(lengths != list(map(len, records))).argmax()])
+        (copies := Maps()).put(0, pa.py_buffer(content))
+        return copies.ranges(np.zeros_like(files), edges - lengths, edges)
+
+    def _refuse(self, index: int, error: OSError) -> NoReturn:
+        entry = self._context.files.entry(index)
+        entry.check(self._context.cache)  # If the file is missing or changed, it says what to do.
+        with entry.reading():
+            raise error

@@ -104,8 +104,10 @@ def parse_mapped(
         bodies = members.bodies[extension]
         if extension in as_views:
             columns[extension] = bodies.views()
+        elif decode := _decoder(extension):
+            columns[extension] = list(map(decode, bodies.copy()))
         else:
-            columns[extension] = [_decode(extension, body) for body in bodies.copy()]
+            columns[extension] = bodies.copy()
     objects = [value if type(value) is dict else {} for value in columns.get("json", ())]
     for name in inner if objects else ():
         key = name.removeprefix(JSON_FIELD)
@@ -178,17 +180,25 @@ def _samples(file: File, data: Any) -> tuple[list[str], list[_Sample]]:
 
 
 def _decode(extension: str, body: bytes) -> Any:
-    suffix = extension.rpartition(".")[2]
-    if suffix == "json":
-        return json_decode.loads(body)
-    if suffix in TEXTS:
-        return body.decode()
-    if suffix in LABELS:
-        return int(body)
-    if suffix == "npy":
-        array = native(npy.view(pa.py_buffer(body))).copy()
-        return array if array.dtype.kind in "biufc" else array.tolist()
-    return body
+    return decode(body) if (decode := _decoder(extension)) else body
+
+
+def _decoder(extension: str) -> Callable[[bytes], Any] | None:
+    """None for members that stay bytes."""
+    return _DECODERS.get(extension.rpartition(".")[2])
+
+
+def _array(body: bytes) -> Any:
+    array = native(npy.view(pa.py_buffer(body))).copy()
+    return array if array.dtype.kind in "biufc" else array.tolist()
+
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "json": json_decode.loads,
+    "npy": _array,
+    **dict.fromkeys(TEXTS, bytes.decode),
+    **dict.fromkeys(LABELS, int),
+}
 
 
 def _regular_chunk(file: File, data: Any, table: fast_scan.Table, part: slice) -> Chunk:
