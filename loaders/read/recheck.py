@@ -50,8 +50,9 @@ class Recheck:
 
     def check_seen(self, files: Ints, seen: list[Seen]) -> None:
         """Refuse any of these files that was another when it was read."""
-        for place in np.flatnonzero(self._differ(files, seen)).tolist():
-            if self._check_fully(index := int(files[place])) != seen[place]:
+        places = np.flatnonzero(self._differ(files, seen)).tolist()
+        for index, then in dict.fromkeys((int(files[place]), seen[place]) for place in places):
+            if self._check_fully(index) != then:
                 raise changed_while_read(self._context.files.entry(index).file.path)
 
     def paths(self, files: Ints) -> list[str]:
