@@ -18,6 +18,7 @@ from loaders.feed.batches import BatchMaker
 from loaders.feed.cursor import Cursor
 from loaders.feed.device import Delivery, checked_device, moved, pinned_bytes
 from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs
+from loaders.feed.prefetch import prefetched
 from loaders.feed.processes import Processes
 from loaders.feed.threads import Ahead, InCaller, Threads, Workers, results_of
 from loaders.order.plan import Step
@@ -127,7 +128,7 @@ class Loader:
         self._workers = self._pass = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_workers": None, "_pass": None}
+        return self.__dict__ | {"_workers": None, "_maker": None, "_pass": None}
 
     @property
     def batch_sampler(self) -> object:
@@ -171,7 +172,7 @@ class Loader:
         key = plan, cursor.rank, self.dataset.transform, os.getpid()
         if self._workers is None or self._workers[0] != key:
             allocate = pinned_bytes if self._to_gpu else reused_bytes
-            maker = BatchMaker(
+            self._maker = maker = BatchMaker(
                 self._for_device(allocate),
                 self.dataset.transform,
                 plan,
@@ -212,7 +213,11 @@ class Loader:
         cursor.finish()
 
     def _made(self, steps: Iterator[Step]) -> Generator[Delivery]:
-        with closing(results_of(self._current_workers(), steps)) as tasks:
+        workers, seed = self._current_workers(), self._cursor.refresh().options.seed
+        with (
+            closing(prefetched(steps, self._maker.handle.reader, seed)) as steps,
+            closing(results_of(workers, steps)) as tasks,
+        ):
             for task, results in tasks:
                 self._counts["cache_hits"] += results.cache_hits
                 self._counts["cache_misses"] += results.cache_misses

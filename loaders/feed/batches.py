@@ -25,6 +25,7 @@ from loaders.order.rules import Options, Pack
 from loaders.read.handle import Handle
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.references import picks_key
+from loaders.read.remote import at_hand
 
 
 @dataclass(slots=True)
@@ -67,8 +68,6 @@ class BatchMaker:
         options = handle.options
         if self._pack and transform is None:
             options = replace(options, columns=(self._pack.column,), picks={})
-        if self.is_remote:  # Elsewhere it changes nothing, and the dataset's maps are shared.
-            options = replace(options, locality=plan.locality)
         self.handle = handle.with_options(options)
         is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
         self.runs_python = transform is not None or not is_columnar
@@ -86,6 +85,14 @@ class BatchMaker:
         `lazily` leaves the copying of each batch until it is asked for. It then takes the memory
         that the last one freed, which is still in the processor's cache.
         """
+        if steps[0].fetched is None:
+            return self._make(steps, lazily)
+        with at_hand(self.handle.reader.context, [step.fetched for step in steps]) as size:
+            results = self._make(steps, lazily=False)
+        results.nbytes = max(results.nbytes, size)
+        return results
+
+    def _make(self, steps: list[Step], lazily: bool) -> Results:
         started, rows = time.perf_counter(), self.handle.reader
         runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
         shared = [self._share(rows, run) for run in runs]

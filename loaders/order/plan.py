@@ -5,6 +5,7 @@ Nothing here knows of workers. Ranks only take slices.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class Step:
     """When packing: how the rows at `positions` lie in the sequences."""
     group: int = 0
     """Tells apart groups that come one after another. Their rows may differ in shape."""
+    fetched: Any = None
+    """Its records from buckets, if `loaders/feed/prefetch.py` has fetched them."""
 
 
 class Plan:
@@ -42,8 +45,6 @@ class Plan:
         self.manifest, self.options = manifest, options
         self._batcher = batcher = batcher_for(manifest, options)
         self.steps, self.smallest_batch = batcher.steps, batcher.smallest_batch
-        self.locality = batcher.shuffler.locality
-        """How many neighbouring rows come in a run, and how many rows are mixed at a time."""
 
     def walk(self, epoch: int, first: int, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
         """A rank's steps from `first` to the end of the epoch."""
