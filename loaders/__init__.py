@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from loaders.collate import TrimPadding
     from loaders.dataset import ManifestDataset
     from loaders.loader import Loader
-    from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards
+    from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards, Stream
     from loaders.read.references import Pick
     from loaders.sampler import BatchSampler
 
@@ -29,6 +29,7 @@ __all__ = [
     "Pick",
     "ShardcatError",
     "Shards",
+    "Stream",
     "TrimPadding",
 ]
 
@@ -39,7 +40,7 @@ _HOMES = {
     "ManifestDataset": "dataset",
     "Pick": "read.references",
     "TrimPadding": "collate",
-} | dict.fromkeys(("Blocks", "ByLength", "GroupBy", "Pack", "Shards"), "order.rules")
+} | dict.fromkeys(("Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream"), "order.rules")
 
 
 def __getattr__(name: str) -> object:

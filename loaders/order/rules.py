@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
+from loaders.manifest.pieces import Pieces
 from loaders.order.batching.by_length import ByLength, LengthBatcher
 from loaders.order.batching.group_by import GroupBatcher, GroupBy
 from loaders.order.batching.pack import Pack, PackBatcher
@@ -16,17 +17,19 @@ from loaders.order.seams import Batcher, Inputs, Shuffler, ShufflerFor
 from loaders.order.shuffles.blocks import Blocks, BlockShuffler
 from loaders.order.shuffles.full import FullShuffler
 from loaders.order.shuffles.shards import Shards, ShardShuffler
+from loaders.order.shuffles.stream import Stream, StreamShuffler, check_lanes
 from loaders.order.shuffles.unshuffled import Unshuffled
 
 # Users' pickles name the rules by this module.
-__all__ = ["Blocks", "ByLength", "GroupBy", "Pack", "Shards"]
+__all__ = ["Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream"]
 
-Shuffle: TypeAlias = bool | Shards | Blocks
+Shuffle: TypeAlias = bool | Shards | Blocks | Stream
 _SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
     True: FullShuffler,
     False: Unshuffled,
     Shards: ShardShuffler,
     Blocks: BlockShuffler,
+    Stream: StreamShuffler,
 }
 
 Batching: TypeAlias = GroupBy | ByLength | Pack | None
@@ -53,10 +56,21 @@ class Options:
         _member(_SHUFFLERS, "shuffle", self.shuffle)
         _member(_BATCHERS, "batching", self.batching)
 
+    def check_batch_size(self) -> None:
+        """For when the world size is final. Drawing rows from a plan checks the same."""
+        if isinstance(self.shuffle, Stream):
+            check_lanes(self.shuffle, self.global_batch_size)
+
+
+def pieces_digest(manifest: Manifest, shuffle: Shuffle) -> str | None:
+    """Of what a shuffle takes from a manifest beyond its fingerprint, if anything."""
+    return Pieces(manifest).digest if isinstance(shuffle, Stream) else None
+
 
 def batcher_for(manifest: Manifest, options: Options) -> Batcher:
     shuffle, batching = options.shuffle, options.batching
-    inputs = Inputs(manifest, options.global_batch_size, options.seed, options.drop_last, shuffle)
+    name = (shuffle, digest) if (digest := pieces_digest(manifest, shuffle)) else shuffle
+    inputs = Inputs(manifest, options.global_batch_size, options.seed, options.drop_last, name)
     shuffler_for = partial(_member(_SHUFFLERS, "shuffle", shuffle), shuffle, inputs)
     return _member(_BATCHERS, "batching", batching)(batching, inputs, shuffler_for)
 

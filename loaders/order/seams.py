@@ -25,7 +25,7 @@ class Inputs:
     seed: int
     drop_last: bool
     shuffle: object
-    """The user's value. Only its truth and its repr are for batchers to use."""
+    """For batchers: false if nothing is shuffled. Its repr names the shuffle in the cache."""
 
     def key(self, epoch: int, purpose: str) -> int:
         return key_from(self.seed, epoch, purpose)

@@ -14,10 +14,12 @@ VERSION = 2
 
 
 def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> dict[str, Any]:
+    pieces = rules.pieces_digest(manifest, options.shuffle)
     return {
         "version": VERSION,
         "order_version": plan.VERSION,
         "fingerprint": manifest.fingerprint,
+        **({"pieces": pieces} if pieces else {}),
         "rows": len(manifest),
         "global_batch_size": options.global_batch_size,
         "shuffle": rules.to_json(options.shuffle),
@@ -64,6 +66,13 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             rules.from_json(state["batching"]),
             state["drop_last"],
         )
+        pieces = rules.pieces_digest(manifest, options.shuffle)
+        if pieces and state["pieces"] != pieces:
+            raise ShardcatError(
+                f"The loader state is from a manifest with the same rows as {manifest.path}, but "
+                f"other pieces ({state['pieces']}, not {pieces}), and Stream's order depends on "
+                "them. Use that manifest, with roots= if the data has moved, or start afresh."
+            )
         epoch, step = (whole_number(name, state[name], 0) for name in ("epoch", "step"))
     except (KeyError, TypeError, ValueError) as error:
         raise ShardcatError(

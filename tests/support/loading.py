@@ -10,12 +10,12 @@ import pyarrow as pa
 import torch
 
 from catalog import Catalog
-from loaders import Blocks, Loader, ManifestDataset, Shards
+from loaders import Blocks, Loader, ManifestDataset, Shards, Stream
 from tests.support import plain, write_arrow
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="shardcat-tests-")
 
-SHUFFLES = [False, True, Shards(), Blocks(3, 2)]
+SHUFFLES = [False, True, Shards(), Blocks(3, 2), Stream(2)]
 EVERY_ROW = "SELECT sample_id, tokens FROM samples"
 UNEVEN_SHARDS = (1, 7, 100)
 STAGED_SHARDS = (5, 9, 1, 12, 8, 10)

@@ -5,12 +5,13 @@ import re
 
 import pytest
 
-from loaders import Blocks, ByLength, GroupBy, Loader, Pack, ShardcatError, Shards
+from loaders import Blocks, ByLength, GroupBy, Loader, Pack, ShardcatError, Shards, Stream
 from tests.support.loading import shared, values
 
 RULES = [
     ("shuffle", Shards(), {}),
     ("shuffle", Blocks(3), {"rows": 3, "window": 16}),
+    ("shuffle", Stream(), {"window": 16, "lanes": 1}),
     ("batching", GroupBy("shard"), {"column": "shard", "interleave": True}),
     ("batching", ByLength(), {"window": 64, "column": "tokens"}),
     ("batching", Pack("ids", 8), {"column": "ids", "length": 8, "pad_id": 0}),

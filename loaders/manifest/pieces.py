@@ -1,0 +1,60 @@
+"""Shards cut into pieces: the runs of rows that are worth fetching and decoding together.
+
+Only what a manifest stores decides them, never where the files are. Saved states depend on them.
+"""
+
+import numpy as np
+import pyarrow.compute as pc
+import xxhash
+
+from loaders import formats, storage
+from loaders.arrays.columns import Ints
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import ROW_MASK
+
+_RUN_BYTES = 16 << 20
+
+
+class Pieces:
+    """Those of the shards that have selected rows, numbered in the order of the shard list."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        used = np.flatnonzero(manifest.shards["selected"].to_numpy())
+        shards = manifest.shards.select(["shard_id", "dataset", "shard", "rows"]).take(used)
+        files = manifest.files.select(["shard_id", "format", "size", "cached", "pieces"])
+        files = files.filter(pc.equal(manifest.files["part"], ""))
+        files = files.take(pc.index_in(shards["shard_id"], files["shard_id"]))
+
+        # A folder's list of files is cached, but each of its rows is read on its own.
+        folders = [name for name, format in formats.FORMATS.items() if format.folder]
+        stored = files["cached"].to_numpy() & ~np.isin(files["format"].to_numpy(), folders)
+        rows = shards["rows"].to_numpy().astype(np.int64)
+        runs = np.clip(-(-files["size"].to_numpy() // _RUN_BYTES), 1, rows)
+        counts = np.where(stored, pc.list_value_length(files["pieces"]).to_numpy(), runs)
+        firsts = np.cumsum(counts) - counts
+        owners = np.repeat(np.arange(len(used)), counts)
+        starts = (np.arange(len(owners)) - firsts[owners]) * rows[owners] // counts[owners]
+        starts[stored[owners]] = pc.list_flatten(files["pieces"].filter(stored)).to_numpy()
+
+        self.are_whole_shards = len(owners) == len(used)
+        self._keys = used[owners] << 32 | starts
+        self._firsts = np.zeros(manifest.shards.num_rows, np.int64)
+        self._firsts[used] = firsts
+        self.digest = storage.digest(
+            shards["dataset"].to_pylist(),
+            shards["shard"].to_pylist(),
+            xxhash.xxh3_128_hexdigest((owners << 32 | starts).astype("<i8").tobytes()),
+        )
+        """What the fingerprint leaves out: the order of the shard list, and where pieces start."""
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def of(self, positions: Ints) -> Ints:
+        ids = self._manifest.numbers(positions, "sample_id")
+        shards = self._manifest.shards_of(ids)
+        if self.are_whole_shards:
+            return self._firsts[shards]
+        found: Ints = self._keys.searchsorted(shards << 32 | ids & ROW_MASK, "right") - 1
+        return found

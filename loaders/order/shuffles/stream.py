@@ -1,0 +1,100 @@
+"""`shuffle=Stream(window, lanes)`.
+
+Each stratum's pieces are laid end to end in a random order. Its lanes take consecutive runs of
+that line, and each run is cut into windows, whose rows are permuted.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from loaders.arrays.columns import Ints
+from loaders.errors import UsageError
+from loaders.order.indexes import Groups, strata_index
+from loaders.order.permutation import permute, subkeys
+from loaders.order.seams import Inputs, require_whole
+from loaders.order.shuffles.lanes import Lanes, lanes_of
+from loaders.order.shuffles.piece_index import PieceIndex
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Shuffle whole pieces of shards, then mix the rows of `window` pieces at a time.
+
+    A piece is Parquet row groups, a compressed shard, or about 16 MB of any other file, so each
+    byte is fetched and decoded once an epoch. Each global batch has an equal slice from each of
+    `lanes` such streams. With a lane for each machine, a machine reads only its own pieces.
+    """
+
+    window: int = 16
+    lanes: int = 1
+
+    def __post_init__(self) -> None:
+        require_whole(self, "window", "lanes")
+
+
+def check_lanes(rule: Stream, global_batch_size: int) -> None:
+    if global_batch_size % rule.lanes:
+        raise UsageError(
+            f"Stream's lanes is {rule.lanes}, which does not divide the global batch of "
+            f"{global_batch_size:,} (batch_size times world_size). Change either of them."
+        )
+
+
+class StreamShuffler:
+    def __init__(self, rule: Stream, inputs: Inputs, groups: Groups) -> None:
+        self.sizes, self.strata = groups.sizes, strata_index(inputs.manifest, groups.column)
+        self._rule, self._inputs, self._groups = rule, inputs, groups
+        self._pieces = PieceIndex(inputs.manifest, self.strata, groups)
+        run = len(inputs.manifest) // len(self._pieces.starts)
+        self.locality = run, min(run * rule.window * rule.lanes, len(inputs.manifest))
+        self._line = lru_cache(2)(self._make_line)
+
+    @cached_property
+    def _lanes(self) -> Lanes:
+        """Made when rows are first drawn. Until then, the ranks may not have been started."""
+        check_lanes(self._rule, self._inputs.global_batch_size)
+        return lanes_of(self._rule.lanes, self._inputs, self.strata, self._groups, self._pieces)
+
+    def positions(self, epoch: int, places: Ints) -> Ints:
+        turns, (ends, shifts, bounds) = self._lanes.turns(places), self._line(epoch)
+        windows = bounds.searchsorted(turns, "right")
+        if len(windows) and windows.min() == windows.max():
+            windows = windows[:1]  # One permutation is faster to apply than one for each row.
+        firsts = bounds[windows - 1]
+        keys = subkeys(self._inputs.key(epoch, "rows"), firsts)
+        mixed = firsts + permute(turns - firsts, bounds[windows] - firsts, keys)
+        return self._pieces.members(mixed + shifts[ends.searchsorted(mixed, "right")])
+
+    def _make_line(self, epoch: int) -> tuple[Ints, Ints, Ints]:
+        """Each piece's end and how far it moved, in shuffled order, and the windows' bounds."""
+        starts, rows = self._pieces.starts, len(self._inputs.manifest)
+        draws = subkeys(self._inputs.key(epoch, "pieces"), np.arange(len(starts)))
+        order = np.lexsort((draws, self._pieces.strata))
+        lengths = np.diff(starts, append=rows)[order]
+        ends = np.cumsum(lengths)
+        cuts = np.fromiter(_cuts(ends - lengths, rows, self._lanes, self._rule.window), np.int64)
+        bounds = np.sort(np.concatenate([self._lanes.starts, cuts, [rows]]))
+        return ends, starts[order] - (ends - lengths), bounds
+
+
+def _cuts(pieces: Ints, rows: int, lanes: Lanes, window: int) -> Iterator[int]:
+    """Where one window of a run ends and the next begins, given where the pieces begin.
+
+    A window ends with a batch, so that no batch needs the pieces of two. What that leaves of its
+    last piece goes to the next window, which thus has at most `window` + 1 pieces.
+    """
+    runs = np.stack([lanes.starts, np.append(lanes.starts[1:], rows), lanes.origins], axis=1)
+    is_long = np.diff(pieces.searchsorted(runs[:, :2]))[:, 0] > window
+    starts, stride = pieces.tolist(), lanes.stride
+    for at, end, origin in runs[is_long].tolist():
+        last = bisect_left(starts, end)
+        while (left := last - (first := bisect_left(starts, at))) > window:
+            # The last two windows share their pieces, rather than end an epoch on very few.
+            count = window if 2 * left >= 3 * window else (left + 1) // 2
+            batches = max((starts[first + count] - origin) // stride, (at - origin) // stride + 1)
+            if (at := origin + batches * stride) < end:
+                yield at
