@@ -5,7 +5,10 @@ import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,7 @@ CASES = (
     ("plain", "shuffle"),
     ("mixed", "shuffle"),
     ("mixed", "Blocks"),
+    ("mixed", "Shards"),
     ("mixed", "GroupBy"),
     ("plain", "Pack"),
 )
@@ -41,23 +45,38 @@ def private_bytes() -> int:
     return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
 
+@contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """Samples of private memory. The system's own peak would count the mapped files' pages too."""
+    samples, done = [private_bytes()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            samples.append(private_bytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield samples
+    done.set()
+
+
 def measure(path: str, rule: str, share: float) -> None:
     """In a fresh process, from opening the manifest to holding a batch."""
-    from loaders import Blocks, GroupBy, Loader, ManifestDataset, Pack
+    from loaders import Blocks, GroupBy, Loader, ManifestDataset, Pack, Shards
 
-    memory, start = private_bytes(), time.perf_counter()
     batching = {"GroupBy": GroupBy("component"), "Pack": Pack("tokens", 8)}.get(rule)
-    shuffle = Blocks(1000, 16) if rule == "Blocks" else True
-    dataset = ManifestDataset(path)
-    loader = Loader(dataset, 256, shuffle=shuffle, batching=batching)  # type: ignore[arg-type]
-    loader.load_state_dict(loader.state_dict() | {"step": int(len(loader) * share)})
-    batches = iter(loader)
-    first = next(batches)
-    seconds = time.perf_counter() - start
+    shuffle = {"Blocks": Blocks(1000, 16), "Shards": Shards()}.get(rule, True)
+    with watching_memory() as memory:
+        start = time.perf_counter()
+        dataset = ManifestDataset(path)
+        loader = Loader(dataset, 256, shuffle=shuffle, batching=batching)  # type: ignore[arg-type]
+        loader.load_state_dict(loader.state_dict() | {"step": int(len(loader) * share)})
+        batches = iter(loader)
+        first = next(batches)
+        seconds = time.perf_counter() - start
     require(len(dataset) == ROWS and len(first["tokens"]) == 256, "a whole batch comes")
     for _ in range(500):
         next(batches)
-    print(json.dumps([seconds, private_bytes() - memory]))
+    print(json.dumps([seconds, private_bytes() - memory[0], max(memory) - memory[0]]))
 
 
 def main() -> None:
@@ -72,13 +91,14 @@ def main() -> None:
             figures: list[float] = json.loads(subprocess.check_output(command))
             return figures
 
-        once = run(0)[0]
+        once, _, peak = run(0)
         fresh, resumed = zip(*((run(0), run(0.9)) for _ in range(3)), strict=True)
         seconds = [statistics.median(figures[0] for figures in side) for side in (fresh, resumed)]
         memory = max(figures[1] for figures in (*fresh, *resumed))
         print(
             f"first batch of 100M, {name}, {rule}: {seconds[0]:.2f} s fresh, {seconds[1]:.2f} s at "
-            f"90%, {once:.2f} s the first time; {memory / 1e6:.0f} MB private after 500 batches",
+            f"90%, {once:.2f} s the first time; private memory {peak / 1e6:.0f} MB at that time's "
+            f"peak, {memory / 1e6:.0f} MB after 500 batches",
             flush=True,
         )
 

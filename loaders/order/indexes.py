@@ -1,6 +1,7 @@
 """Which positions belong together. A manifest has its strata written in it.
 
-Finer ones, by group or by shard, take one pass over it, and are kept in the machine's cache.
+Finer ones, by group or by shard, take a scan of it, and are kept in the machine's cache.
+While one is made, its arrays of the manifest's length lie on the cache's disk.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,12 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import storage
-from loaders.arrays.codes import Numbering, stable_order
+from loaders.arrays.codes import Numbering
 from loaders.arrays.columns import Array, Ints, as_list, is_number
 from loaders.errors import ShardcatError
 from loaders.manifest.checksums import DamagedManifestError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import LABELS, MEMBER, RANK, SIZE, STRATUM
+from loaders.order import tally
+from loaders.order.tally import Tally
 from loaders.storage.cache import Cache
 
 _INDEX_VERSION = 1  # Raise it whenever an index, or the order that it was built from, changes.
@@ -97,20 +100,14 @@ def strata_index(manifest: Manifest, column: str | None, by_shard: bool = False)
         return _AsWritten(manifest)
 
     def build() -> dict[str, Array]:
-        keys = np.zeros(len(manifest), np.int64) if column is None else _groups(manifest, column)[0]
-        if STRATUM in manifest.schema.names:
-            keys = _numbered(keys << 32 | _whole(manifest, STRATUM))
-        listed = member = _sorted(keys)
-        bounds = np.append(0, np.cumsum(np.bincount(keys)))
-        slot = np.empty_like(listed)
-        slot[listed] = np.arange(len(listed), dtype=listed.dtype)
-        arrays = {"stratum": keys.astype(listed.dtype), "slot": slot, "bounds": bounds}
+        strata = _strata(manifest, column)
+        bounds, slot = np.append(0, np.cumsum(strata.sizes)), strata.new_array()
+        arrays = {"stratum": strata.codes, "slot": slot, "bounds": bounds}
+        arrays["member"] = strata.listed(bounds[:-1], slot)
         if by_shard:
-            runs = keys << 32 | manifest.shards_of(_whole(manifest, "sample_id"))
-            member = _sorted(runs)
-            starts = np.flatnonzero(np.diff(runs[member], prepend=-1))
-            arrays |= {"run_starts": starts, "run_strata": bounds[keys[member[starts]]]}
-        return arrays | {"member": member}
+            del arrays["member"]  # Its room on the disk is needed.
+            arrays |= _by_shard(manifest, strata, bounds)
+        return arrays
 
     return _Derived(cached_arrays(manifest, ("strata", column, by_shard), build))
 
@@ -121,10 +118,9 @@ def group_index(manifest: Manifest, column: str | None) -> Groups:
     _require(manifest, column, "GroupBy", LABELS)
 
     def build() -> dict[str, Array]:
-        groups, stages = _groups(manifest, column)
-        listed, sizes = _sorted(groups), np.bincount(groups)
-        starts = np.cumsum(sizes) - sizes
-        return {"listed": listed, "sizes": sizes, "stages": stages[listed[starts]]}
+        groups = _groups(manifest, column)
+        listed = groups.listed(np.cumsum(groups.sizes) - groups.sizes)
+        return {"listed": listed, "sizes": groups.sizes, "stages": groups.keys >> 32}
 
     return Groups(column, **cached_arrays(manifest, ("group lists", column), build))
 
@@ -176,35 +172,63 @@ def _require(manifest: Manifest, column: str, rule: str, also: tuple[str, ...] =
         )
 
 
-def _whole(manifest: Manifest, name: str) -> Ints:
-    return np.concatenate([batch[name].to_numpy() for batch in manifest.batches()], dtype=np.int64)
-
-
-def _all_codes(manifest: Manifest, column: str) -> Ints:
-    numbering, parts, start = Numbering(), [], 0
+def _chunks(manifest: Manifest) -> Iterator[tuple[slice, pa.RecordBatch]]:
+    start = 0
     for batch in manifest.batches():
-        if column in manifest.carried:
-            parts.append(numbering.add(batch[column]))
-        else:
-            parts.append(manifest.label_codes(column, np.arange(start, start + batch.num_rows))[0])
-        start += batch.num_rows
-    return np.concatenate(parts)
+        for first in range(0, batch.num_rows, tally.CHUNK_ROWS):
+            chunk = batch.slice(first, tally.CHUNK_ROWS)
+            yield slice(start, start := start + chunk.num_rows), chunk
 
 
-def _groups(manifest: Manifest, column: str) -> tuple[Ints, Ints]:
-    """Each position's group, numbered by first appearance, and its run of one stage."""
-    stages = np.zeros(len(manifest), np.int64)
-    if "stage" in manifest.carried:
-        np.cumsum(np.diff(_all_codes(manifest, "stage")) != 0, out=stages[1:])
-    return _numbered(stages << 32 | _all_codes(manifest, column)), stages
+def _groups(manifest: Manifest, column: str) -> Tally:
+    """Each key has the number of a run of one stage in its high half, and a value in its low."""
+
+    def keys() -> Iterator[Ints]:
+        values, stages, last_stage, last_run = Numbering(), Numbering(), 0, 0
+        for rows, chunk in _chunks(manifest):
+            if column in manifest.carried:
+                codes = values.add(chunk[column])
+            else:
+                codes = manifest.label_codes(column, np.arange(rows.start, rows.stop))[0]
+            if "stage" in manifest.carried:
+                stage = stages.add(chunk["stage"])
+                runs = last_run + np.cumsum(np.diff(stage, prepend=last_stage) != 0)
+                codes, last_stage, last_run = runs << 32 | codes, stage[-1], runs[-1]
+            yield codes
+
+    return Tally(len(manifest), keys())
 
 
-def _numbered(keys: Ints) -> Ints:
-    numbers: Ints = pa.array(keys).dictionary_encode().indices.to_numpy().astype(np.int64)
-    return numbers
+def _strata(manifest: Manifest, column: str | None) -> Tally:
+    groups = None if column is None else _groups(manifest, column)
+    is_split = STRATUM in manifest.schema.names
+    if groups and not is_split:
+        return groups
+
+    def keys() -> Iterator[Ints]:
+        for rows, chunk in _chunks(manifest):
+            own = chunk[STRATUM].to_numpy() if is_split else np.zeros(len(chunk), np.int64)
+            yield own.astype(np.int64) if groups is None else _paired(groups.codes[rows], own)
+
+    return Tally(len(manifest), keys())
 
 
-def _sorted(keys: Ints) -> Array:
-    """Positions in the order of their keys."""
-    order = stable_order(keys)
-    return order.astype(np.uint32) if len(keys) < 1 << 32 else order
+def _by_shard(manifest: Manifest, strata: Tally, bounds: Ints) -> dict[str, Array]:
+    """Positions listed by stratum and then by shard, and where each such run begins."""
+    keys = (
+        _paired(strata.codes[rows], manifest.shards_of(chunk["sample_id"].to_numpy()))
+        for rows, chunk in _chunks(manifest)
+    )
+    runs = Tally(len(manifest), keys)
+    order = np.argsort(runs.keys)
+    starts = np.cumsum(runs.sizes[order]) - runs.sizes[order]
+    return {
+        "member": runs.listed(starts[np.argsort(order)]),
+        "run_starts": starts,
+        "run_strata": bounds[runs.keys[order] >> 32],
+    }
+
+
+def _paired(high: Array, low: Array) -> Ints:
+    pairs: Ints = high.astype(np.int64) << 32 | low
+    return pairs

@@ -1,0 +1,68 @@
+"""Sort positions by a key that arrives a chunk at a time. Memory grows only with distinct keys."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from loaders.arrays.codes import stable_order
+from loaders.arrays.columns import Array, Ints
+from loaders.storage.spill import long_array
+
+CHUNK_ROWS = 1 << 18
+
+
+class Tally:
+    """Numbers the distinct keys of all positions by first appearance, and counts them."""
+
+    def __init__(self, rows: int, chunks: Iterable[Ints]) -> None:
+        self._dtype = np.uint32 if rows < 1 << 32 else np.int64
+        self.codes = long_array(rows, self._dtype)
+        """The number of each position's key."""
+        # A row for the keys in order, for their numbers and for their counts. The last is no key.
+        table, start = np.array([[np.iinfo(np.int64).max], [-1], [0]]), 0
+        for chunk in chunks:
+            encoded = pa.array(chunk).dictionary_encode()
+            keys, indexes = encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
+            table, places = _with_keys(table, keys)
+            table[2, places] += np.bincount(indexes)
+            self.codes[start : start + len(chunk)] = table[1, places][indexes]
+            start += len(chunk)
+        by_code = np.argsort(table[1, :-1])
+        self.keys: Ints = table[0, by_code]
+        self.sizes: Ints = table[2, by_code]
+
+    def listed(self, starts: Ints, slots: Array | None = None) -> Array:
+        """All positions, with each key's in order from its place in `starts`.
+
+        `slots` is filled with each position's place in that list.
+        """
+        listed, free = self.new_array(), starts.copy()
+        for start in range(0, len(listed), CHUNK_ROWS):
+            codes = self.codes[start : start + CHUNK_ROWS]
+            order = stable_order(codes)
+            ordered = codes[order]
+            firsts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+            found, counts = ordered[firsts], np.diff(firsts, append=len(codes))
+            places = np.repeat(free[found] - firsts, counts) + np.arange(len(codes))
+            free[found] += counts
+            listed[places] = start + order
+            if slots is not None:
+                slots[start + order] = places
+        return listed
+
+    def new_array(self) -> Array:
+        """Room for a position at each position."""
+        return long_array(len(self.codes), self._dtype)
+
+
+def _with_keys(table: Ints, keys: Ints) -> tuple[Ints, Ints]:
+    """The table with those of these distinct keys that are new, and the places of all in it."""
+    places = table[0].searchsorted(keys)
+    new = keys[table[0, places] != keys]
+    if not len(new):
+        return table, places
+    order = np.argsort(new)
+    added = np.stack([new[order], table.shape[1] - 1 + order, 0 * order])
+    table = np.insert(table, table[0].searchsorted(added[0]), added, axis=1)
+    return table, table[0].searchsorted(keys)
