@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from loaders.arrays.columns import Array, Ints
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.order.indexes import cached_arrays, lengths_of
+from loaders.order.memo import Memo
 
 _MARK_ROWS = 4096
 _SCAN_ROWS = 16 * _MARK_ROWS
@@ -43,8 +43,8 @@ class TokenStream:
         self._order, self._order_name = order, order_name
         own = f"{column}_length"
         self._column = own if own in manifest.carried else "tokens"
-        self._marks = lru_cache(1)(self._make_marks)
-        self._stretch = lru_cache(2)(self._make_stretch)
+        self._marks = Memo(self._make_marks)
+        self._stretch = Memo(self._make_stretch, 4)
         self.tokens = int(self._totals("unshuffled", lambda places: places)[-1])
         if not self.tokens:
             raise ShardcatError(
@@ -69,6 +69,18 @@ class TokenStream:
             lengths[filled], begin - int(ends[0] - lengths[0]), count
         )
 
+    def prepare(self, epoch: int, check: Callable[[], None]) -> None:
+        """Make now what the epoch's first step would wait for. `check` may raise to stop it."""
+
+        def order(places: Ints) -> Ints:
+            check()
+            return self._order(epoch, places)
+
+        self._totals(self._name(epoch), order)
+
+    def _name(self, epoch: int) -> object:
+        return "unshuffled" if self._order_name is None else (self._order_name, epoch)
+
     def _totals(self, name: object, order: Callable[[Ints], Ints]) -> Array:
         def build() -> dict[str, Array]:
             sums, rows = [np.zeros(1, np.int64)], len(self._manifest)
@@ -80,8 +92,7 @@ class TokenStream:
         return cached_arrays(self._manifest, ("marks", self._column, name), build)["marks"]
 
     def _make_marks(self, epoch: int) -> Array:
-        name = "unshuffled" if self._order_name is None else (self._order_name, epoch)
-        return self._totals(name, lambda places: self._order(epoch, places))
+        return self._totals(self._name(epoch), lambda places: self._order(epoch, places))
 
     def _make_stretch(self, epoch: int, mark: int) -> tuple[Ints, Ints, Ints]:
         places = np.arange(mark * _MARK_ROWS, min((mark + 1) * _MARK_ROWS, len(self._manifest)))

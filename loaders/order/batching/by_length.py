@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
 from loaders.arrays.columns import Ints
 from loaders.order.batching.spans import EvenSpans, rows_in
 from loaders.order.indexes import codes_of, group_index, lengths_of
+from loaders.order.memo import Memo
 from loaders.order.permutation import key_from, subkeys
 from loaders.order.seams import Inputs, ShufflerFor, require_whole
 
@@ -32,7 +33,7 @@ class LengthBatcher:
         self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
         self._rule, self._inputs = rule, inputs
         self._window_rows = rule.window * inputs.global_batch_size
-        self._window = lru_cache(2)(self._make_window)
+        self._window = Memo(self._make_window, 4)
 
     def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
         return rows_in(starts, counts, partial(self._positions, epoch))

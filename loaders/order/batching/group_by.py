@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
 from loaders.arrays.columns import Array, Ints
 from loaders.order.batching.spans import batch_counts, rows_in
 from loaders.order.indexes import group_index
+from loaders.order.memo import Memo
 from loaders.order.permutation import subkeys
 from loaders.order.seams import Inputs, ShufflerFor
 
@@ -33,7 +34,7 @@ class GroupBatcher:
         self.steps = int(self._counts.sum())
         self._rule, self._inputs, self._stages = rule, inputs, groups.stages
         self._starts = np.cumsum(sizes) - sizes
-        self._schedule = lru_cache(1)(self._make_schedule)
+        self._schedule = Memo(self._make_schedule)
 
     def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
         size = self._inputs.global_batch_size

@@ -1,14 +1,18 @@
 """`batching=Pack(column, length)`."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from loaders.arrays.columns import Ints
+from loaders.order.ahead import Ahead
 from loaders.order.batching.spans import EvenSpans
 from loaders.order.indexes import group_index
 from loaders.order.seams import Inputs, ShufflerFor, require_whole
 from loaders.order.token_stream import Documents, TokenStream
+
+_FEWEST_ROWS_AHEAD = 1 << 18  # Fewer are planned too soon for anyone to notice.
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,20 @@ class PackBatcher:
             inputs, self._stream.sequences(inputs.drop_last), "sequences"
         )
         self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+        self._plans_ahead = bool(inputs.shuffle) and len(inputs.manifest) >= _FEWEST_ROWS_AHEAD
+        self._prepared: set[int] = set()
 
     def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, Documents]]:
-        return map(partial(self._stream.documents, epoch), starts.tolist(), counts.tolist())
+        for first, count in zip(starts.tolist(), counts.tolist(), strict=True):
+            yield self._stream.documents(epoch, first, count)
+            # Not before the middle, which spares short runs the work.
+            if self._plans_ahead and 2 * first >= self.spans.units:
+                self._prepare(epoch + 1)
+
+    def _prepare(self, epoch: int) -> None:
+        """Two walks may both get here first. The cache then lets only one do the work."""
+        if epoch not in self._prepared:
+            self._prepared.add(epoch)
+            ahead = Ahead(partial(self._stream.prepare, epoch))
+            weakref.finalize(self, ahead.cancel)
+            ahead.start()

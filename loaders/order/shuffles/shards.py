@@ -1,12 +1,12 @@
 """`shuffle=Shards()`."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from loaders.arrays.columns import Array, Ints
 from loaders.order.indexes import Groups, strata_index
+from loaders.order.memo import Memo
 from loaders.order.permutation import subkeys
 from loaders.order.seams import Inputs
 
@@ -21,7 +21,7 @@ class ShardShuffler:
         self.sizes, self.locality = groups.sizes, (len(inputs.manifest), 1)
         self.strata = strata_index(inputs.manifest, groups.column, by_shard=True)
         self._inputs, self._groups = inputs, groups
-        self._runs = lru_cache(1)(self._make_runs)
+        self._runs = Memo(self._make_runs)
 
     def positions(self, epoch: int, places: Ints) -> Ints:
         starts, ranks, _ = self.strata.locate(self._groups.members(places))
