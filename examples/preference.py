@@ -28,7 +28,10 @@ CHUNKED_FROM = 50_000_000
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags = scaffold.parser(__doc__, batch_size=16)
     flags.add_argument("--weights", nargs="+", metavar="SOURCE=N", help="default: 1 for each")
-    flags.add_argument("--chunk", type=int, help="shuffle the mixture in chunks of N rows")
+    order = flags.add_mutually_exclusive_group()
+    order.add_argument("--stream", type=int, metavar="WINDOW", help="for cold or remote storage")
+    order.add_argument("--chunk", type=int, help="shuffle the mixture in chunks of N rows")
+    flags.add_argument("--lanes", type=int, default=1, help="with --stream: one for each machine")
     flags.add_argument("--reference", default="distilbert/distilgpt2", help="fills missing logps")
     flags.add_argument("--beta", type=float, default=0.1, help="DPO's temperature")
     args = flags.parse_args(argv)
@@ -162,10 +165,11 @@ def make_loader(
 ) -> loaders.Loader:
     dataset = loaders.ManifestDataset(manifest, transform=partial(make_item, kind))
     chunk = args.chunk or (5000 if len(dataset) >= CHUNKED_FROM else None)
+    shuffle: bool | loaders.Blocks = loaders.Blocks(chunk, window=1) if chunk else True
     return loaders.Loader(
         dataset,
         args.batch_size,
-        shuffle=loaders.Blocks(chunk, window=1) if chunk else True,
+        shuffle=loaders.Stream(args.stream, args.lanes) if args.stream else shuffle,
         seed=args.seed,
         num_workers=args.workers,
         on_error="replace",

@@ -28,9 +28,12 @@ USAGE = "a folder, openpath:glob=A,B[:split=FILE][:mag=20] or parquet:glob=A"
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flags = scaffold.parser(f"{__doc__} The corpus is {USAGE}.", batch_size=64)
-    flags.add_argument(
-        "--blocks", type=int, nargs=2, metavar=("ROWS", "WINDOW"), help="local reads"
+    order = flags.add_mutually_exclusive_group()
+    order.add_argument("--stream", type=int, metavar="WINDOW", help="for cold or remote storage")
+    order.add_argument(
+        "--blocks", type=int, nargs=2, metavar=("ROWS", "WINDOW"), help="runs of ROWS tiles"
     )
+    flags.add_argument("--lanes", type=int, default=1, help="with --stream: one for each machine")
     flags.add_argument("--skip-bad", action="store_true", help="go on without damaged shards")
     flags.add_argument("--checkpoint", type=Path, help="resume from this file, and save to it")
     flags.add_argument("--save-every", type=int, default=100, help="steps between checkpoints")
@@ -111,10 +114,11 @@ def make_loader(
 ) -> loaders.Loader:
     """Full batches of `((transform(image), None), key)`. Undecodable tiles give way to others."""
     item = partial(as_item, transform)
+    shuffle: bool | loaders.Blocks = loaders.Blocks(*args.blocks) if args.blocks else True
     return loaders.Loader(
         loaders.ManifestDataset(manifest, columns=COLUMNS[kind], transform=item),
         args.batch_size,
-        shuffle=loaders.Blocks(*args.blocks) if args.blocks else True,
+        shuffle=loaders.Stream(args.stream, args.lanes) if args.stream else shuffle,
         seed=args.seed,
         drop_last=True,
         num_workers=args.workers,

@@ -71,7 +71,7 @@ def test_keys_with_dots_and_bad_tiles():
     assert len(keys) == 4 and set(keys) == {"s.1_3", "s.1_4", "s.1_5"}
 
 
-@pytest.mark.parametrize("flags", [(), ("--blocks", "4", "64")])
+@pytest.mark.parametrize("flags", [(), ("--blocks", "4", "64"), ("--stream", "8")])
 def test_the_stream_is_endless_and_a_batch_has_many_slides(flags):
     synthetic.write_tiles(Path("corpus"), 8, 100, side=8)
     ranks = [
