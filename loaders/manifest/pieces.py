@@ -3,6 +3,8 @@
 Only what a manifest stores decides them, never where the files are. Saved states depend on them.
 """
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import pyarrow.compute as pc
 import xxhash
@@ -13,6 +15,7 @@ from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
 
 _RUN_BYTES = 16 << 20
+_DIGESTS: WeakKeyDictionary[Manifest, str] = WeakKeyDictionary()
 
 
 class Pieces:
@@ -58,3 +61,10 @@ class Pieces:
             return self._firsts[shards]
         found: Ints = self._keys.searchsorted(shards << 32 | ids & ROW_MASK, "right") - 1
         return found
+
+
+def digest_of(manifest: Manifest) -> str:
+    """`Pieces.digest`, which is remembered, since a state may be saved at every step."""
+    if manifest not in _DIGESTS:
+        _DIGESTS[manifest] = Pieces(manifest).digest
+    return _DIGESTS[manifest]

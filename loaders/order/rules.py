@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
-from loaders.manifest.pieces import Pieces
+from loaders.manifest.pieces import digest_of
 from loaders.order.batching.by_length import ByLength, LengthBatcher
 from loaders.order.batching.group_by import GroupBatcher, GroupBy
 from loaders.order.batching.pack import Pack, PackBatcher
@@ -64,7 +64,7 @@ class Options:
 
 def pieces_digest(manifest: Manifest, shuffle: Shuffle) -> str | None:
     """Of what a shuffle takes from a manifest beyond its fingerprint, if anything."""
-    return Pieces(manifest).digest if isinstance(shuffle, Stream) else None
+    return digest_of(manifest) if isinstance(shuffle, Stream) else None
 
 
 def batcher_for(manifest: Manifest, options: Options) -> Batcher:

@@ -45,7 +45,7 @@ def test_it_trains_on_a_corpus_of_its_own():
     assert all(map(math.isfinite, losses)) and losses[3] < losses[0]
 
 
-@pytest.mark.parametrize("flags", [(), ("--chunk", "4")])
+@pytest.mark.parametrize("flags", [(), ("--chunk", "4"), ("--stream", "2")])
 def test_each_cycle_holds_each_sources_weight(flags):
     only("sft")
     lines = (
@@ -61,7 +61,7 @@ def test_each_cycle_holds_each_sources_weight(flags):
     assert len(set(captions)) == 39 and len(set(vqa[:10])) == len(set(vqa[10:20])) == 10
     numbers = [int(cells[name][5]) for name in captions]
     assert numbers != sorted(numbers)
-    if flags:
+    if "--chunk" in flags:
         chunks = [sorted(numbers).index(n) // 4 for n in numbers]
         assert sum(a != b for a, b in itertools.pairwise(chunks)) == len(set(chunks)) - 1
     for item, name in zip(items, names, strict=True):

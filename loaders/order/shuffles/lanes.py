@@ -12,8 +12,8 @@ import numpy as np
 from loaders.arrays.columns import Array, Ints
 from loaders.order.indexes import Groups, Strata, cached_arrays
 from loaders.order.seams import Inputs
-from loaders.order.shuffles.piece_index import PieceIndex
-from loaders.order.shuffles.sorting import CountingSort
+from loaders.order.shuffles.piece_index import PieceIndex, chunks, in_key_order
+from loaders.order.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,10 @@ def lanes_of(
         return starts * count + slices.lane_of(places, slices.group_of(places))
 
     def build() -> dict[str, Array]:
-        order, turns = CountingSort(rows, keys), np.empty(rows, np.min_scalar_type(rows))
-        for places, targets in order.moves():
-            turns[places] = targets
-        return {"turns": turns, "starts": order.starts}
+        counted = Tally(rows, map(keys, chunks(rows)))
+        _, starts, by_code = in_key_order(counted)
+        counted.listed(by_code, turns := counted.new_array())
+        return {"turns": turns, "starts": starts}
 
     name = "lanes", groups.column, inputs.global_batch_size, count
     index = cached_arrays(inputs.manifest, name, build)

@@ -1,13 +1,16 @@
 """A manifest's positions, listed stratum by stratum and, within each, piece by piece."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from loaders.arrays.columns import Array, Ints
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import STRATUM
 from loaders.manifest.pieces import Pieces
+from loaders.order import tally
 from loaders.order.indexes import Groups, Strata, cached_arrays
-from loaders.order.shuffles.sorting import CountingSort, chunks
+from loaders.order.tally import Tally
 
 
 class PieceIndex:
@@ -36,22 +39,50 @@ class PieceIndex:
         return self._members[slots].astype(np.int64)
 
     def _build(self) -> dict[str, Array]:
-        rows, strata = len(self._manifest), self._strata
-        order = CountingSort(rows, self._keys)
-        owners = order.keys // len(self._pieces)
+        rows, members = len(self._manifest), self._strata.members
+        if runs := _sorted_runs(map(self._keys, chunks(rows))):
+            keys, starts = runs
+            arrays = {}
+        else:
+            counted = Tally(rows, map(self._keys, chunks(rows)))
+            keys, starts, by_code = in_key_order(counted)
+            arrays = {"member": (listed := counted.listed(by_code))}
+            for slots in chunks(rows):
+                listed[slots] = members(listed[slots].astype(np.int64))
+        owners = keys // len(self._pieces)
         unmixed = not owners[-1] or all(
-            np.array_equal(strata.members(slots), self._groups.members(slots))
-            for slots in chunks(rows)
+            np.array_equal(members(slots), self._groups.members(slots)) for slots in chunks(rows)
         )
-        arrays = {"starts": order.starts, "strata": owners, "unmixed": np.array([int(unmixed)])}
-        if not order.was_sorted:
-            arrays["member"] = members = np.empty(rows, np.min_scalar_type(rows))
-            for slots, targets in order.moves():
-                members[targets] = strata.members(slots)
-        return arrays
+        return arrays | {"starts": starts, "strata": owners, "unmixed": np.array([int(unmixed)])}
 
     def _keys(self, slots: Ints) -> Ints:
         positions = self._strata.members(slots)
         starts = self._strata.locate(positions[[0, -1]])[0]
         starts = starts[:1] if starts[0] == starts[-1] else self._strata.locate(positions)[0]
         return starts * len(self._pieces) + self._pieces.of(positions)
+
+
+def chunks(rows: int) -> Iterator[Ints]:
+    for start in range(0, rows, tally.CHUNK_ROWS):
+        yield np.arange(start, min(start + tally.CHUNK_ROWS, rows))
+
+
+def in_key_order(counted: Tally) -> tuple[Ints, Ints, Ints]:
+    """The keys in order, where each one's rows then start, and those starts for `listed`."""
+    order = np.argsort(counted.keys)
+    starts = np.cumsum(counted.sizes[order]) - counted.sizes[order]
+    return counted.keys[order], starts, starts[np.argsort(order)]
+
+
+def _sorted_runs(parts: Iterable[Ints]) -> tuple[Ints, Ints] | None:
+    """Each distinct key and where it starts, or None as soon as the keys prove to be unsorted."""
+    keys, starts, last, done = [], [], -1, 0
+    for part in parts:
+        steps = np.diff(part, prepend=last)
+        if steps.min() < 0:
+            return None
+        changes = np.flatnonzero(steps)
+        keys.append(part[changes])
+        starts.append(done + changes)
+        last, done = part[-1], done + len(part)
+    return np.concatenate(keys), np.concatenate(starts)

@@ -7,13 +7,13 @@ that line, and each run is cut into windows, whose rows are permuted.
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
 
 import numpy as np
 
 from loaders.arrays.columns import Ints
 from loaders.errors import UsageError
 from loaders.order.indexes import Groups, strata_index
+from loaders.order.memo import Memo
 from loaders.order.permutation import permute, subkeys
 from loaders.order.seams import Inputs, require_whole
 from loaders.order.shuffles.lanes import Lanes, lanes_of
@@ -51,16 +51,15 @@ class StreamShuffler:
         self._pieces = PieceIndex(inputs.manifest, self.strata, groups)
         run = len(inputs.manifest) // len(self._pieces.starts)
         self.locality = run, min(run * rule.window * rule.lanes, len(inputs.manifest))
-        self._line = lru_cache(2)(self._make_line)
+        self._lanes, self._line = Memo(self._make_lanes), Memo(self._make_line)
 
-    @cached_property
-    def _lanes(self) -> Lanes:
-        """Made when rows are first drawn. Until then, the ranks may not have been started."""
+    def _make_lanes(self) -> Lanes:
+        """When rows are first drawn. Until then, the ranks may not have been started."""
         check_lanes(self._rule, self._inputs.global_batch_size)
         return lanes_of(self._rule.lanes, self._inputs, self.strata, self._groups, self._pieces)
 
     def positions(self, epoch: int, places: Ints) -> Ints:
-        turns, (ends, shifts, bounds) = self._lanes.turns(places), self._line(epoch)
+        turns, (ends, shifts, bounds) = self._lanes().turns(places), self._line(epoch)
         windows = bounds.searchsorted(turns, "right")
         if len(windows) and windows.min() == windows.max():
             windows = windows[:1]  # One permutation is faster to apply than one for each row.
@@ -71,13 +70,13 @@ class StreamShuffler:
 
     def _make_line(self, epoch: int) -> tuple[Ints, Ints, Ints]:
         """Each piece's end and how far it moved, in shuffled order, and the windows' bounds."""
-        starts, rows = self._pieces.starts, len(self._inputs.manifest)
+        starts, rows, lanes = self._pieces.starts, len(self._inputs.manifest), self._lanes()
         draws = subkeys(self._inputs.key(epoch, "pieces"), np.arange(len(starts)))
         order = np.lexsort((draws, self._pieces.strata))
         lengths = np.diff(starts, append=rows)[order]
         ends = np.cumsum(lengths)
-        cuts = np.fromiter(_cuts(ends - lengths, rows, self._lanes, self._rule.window), np.int64)
-        bounds = np.sort(np.concatenate([self._lanes.starts, cuts, [rows]]))
+        cuts = np.fromiter(_cuts(ends - lengths, rows, lanes, self._rule.window), np.int64)
+        bounds = np.sort(np.concatenate([lanes.starts, cuts, [rows]]))
         return ends, starts[order] - (ends - lengths), bounds
 
 
@@ -89,7 +88,7 @@ def _cuts(pieces: Ints, rows: int, lanes: Lanes, window: int) -> Iterator[int]:
     """
     runs = np.stack([lanes.starts, np.append(lanes.starts[1:], rows), lanes.origins], axis=1)
     is_long = np.diff(pieces.searchsorted(runs[:, :2]))[:, 0] > window
-    starts, stride = pieces.tolist(), lanes.stride
+    starts, stride = pieces.data, lanes.stride
     for at, end, origin in runs[is_long].tolist():
         last = bisect_left(starts, end)
         while (left := last - (first := bisect_left(starts, at))) > window:

@@ -1,21 +1,27 @@
 """`shuffle=Stream`: which pieces each batch, lane and rank touches."""
 
+import shutil
 from collections import OrderedDict
-from itertools import islice
+from functools import cache
+from itertools import groupby, islice
 
 import numpy as np
 import pytest
 
+from catalog import Catalog
 from loaders import (
     BatchSampler,
     ByLength,
     GroupBy,
     Loader,
+    ManifestDataset,
     Pack,
     ShardcatError,
     Stream,
 )
-from loaders.order.shuffles import sorting
+from loaders.formats import parquet
+from loaders.order import tally
+from tests.support import dataset_of, write_jsonl, write_npy, write_parquet
 from tests.support.loading import ids_of, job, joined, shared, staged, values
 
 SIZES = tuple(np.random.default_rng(0).integers(40, 90, 200).tolist())
@@ -23,10 +29,12 @@ HOMES = np.repeat(np.arange(200), SIZES)
 ORDERS = {"in order": "n", "scrambled": "hash(n)"}
 
 
+@cache
 def many(columns="", order="n"):
     return shared(f"SELECT sample_id, n {columns} FROM samples ORDER BY {order}", SIZES)
 
 
+@cache
 def column(dataset, name="n"):
     return np.array(values(Loader(dataset, len(dataset)), name))
 
@@ -112,7 +120,7 @@ def test_ranks_keep_to_their_lanes_in_a_mix_and_in_groups(columns, options, stra
 @pytest.mark.parametrize("seed", range(12))
 def test_every_position_comes_once_and_keeps_its_stratum(seed, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(sorting, "_CHUNK_BITS", 3)
+    monkeypatch.setattr(tally, "CHUNK_ROWS", 8)
     window, lanes, width = random.integers(1, 6, 3).tolist()
     columns = ["", ", n // 17 AS stage", ", n % 3 AS component", ", n // 2 AS stage"][seed % 4]
     order = ["n", "n DESC", "hash(n)"][seed % 3]
@@ -155,6 +163,85 @@ def test_lanes_must_divide_the_global_batch_once_the_ranks_are_known(monkeypatch
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert values(early) == values(Loader(shared(), 3, shuffle=Stream(lanes=2)))
+
+
+def runs_of(dataset, rows):
+    """Which runs of `rows` positions come, one after another, when pieces are not mixed."""
+    sampler = BatchSampler(dataset, 1, shuffle=Stream(1), seed=1)
+    return [run for run, _ in groupby(at // rows for (at,) in sampler)]
+
+
+def test_large_file_is_cut_into_runs_unless_it_is_compressed(cat):
+    write_npy("arrays/a.npy", np.zeros((64, 1_000_000)), np.uint8)
+    write_jsonl("texts/a.jsonl.gz", [{"n": n} for n in range(64)])
+    cat.build("arrays")
+    cat.build("texts")
+    arrays, texts = (
+        dataset_of(cat, f"SELECT sample_id FROM by_dataset.{name}") for name in ("arrays", "texts")
+    )
+    assert sorted(runs_of(arrays, 16)) == [0, 1, 2, 3] != runs_of(arrays, 16)
+    assert len(runs_of(texts, 16)) > 20
+
+
+@pytest.fixture
+def row_groups(cat, monkeypatch):
+    """A manifest of two Parquet files, each of four pieces of ten rows."""
+    for shard in range(2):
+        numbers = range(40 * shard, 40 * shard + 40)
+        write_parquet(f"data/s{shard}.parquet", {"n": numbers}, row_group_size=10)
+    with monkeypatch.context() as patch:
+        patch.setattr(parquet, "_PIECE_BYTES", 1)
+        cat.build("data")
+    return cat.manifest("SELECT sample_id, n AS tokens FROM samples ORDER BY n", "a.manifest")
+
+
+def test_parquet_is_cut_at_its_row_groups(row_groups):
+    runs = runs_of(ManifestDataset(row_groups), 10)
+    assert sorted(runs) == list(range(8))
+    assert len(list(groupby(run // 4 for run in runs))) > 2
+
+
+def test_state_goes_on_after_a_move_but_not_over_other_pieces(row_groups, monkeypatch):
+    options = {"batch_size": 4, "shuffle": Stream(2, 2)}
+    loader = Loader(ManifestDataset(row_groups), **options)
+    list(islice(loader, 3))
+    state, rest = loader.state_dict(), values(loader)
+
+    shutil.move("data", "elsewhere")
+    monkeypatch.setenv("SHARDCAT_CACHE", "another-cache")
+    moved = Loader(ManifestDataset(row_groups, roots={"data": "elsewhere"}), **options)
+    moved.load_state_dict(state)
+    assert values(moved) == rest
+
+    in_bucket = ManifestDataset(row_groups, roots={"data": "memory://bucket/data"})
+    assert list(BatchSampler(in_bucket, **options)) == list(BatchSampler(moved.dataset, **options))
+
+    rebuilt = Catalog("rebuilt.duckdb")
+    rebuilt.build("elsewhere", name="data")
+    whole_files = dataset_of(rebuilt, "SELECT sample_id, n AS tokens FROM samples ORDER BY n")
+    other = Loader(whole_files, **options)
+    assert other.state_dict()["fingerprint"] == state["fingerprint"]
+    with pytest.raises(ShardcatError, match="other pieces"):
+        other.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "expected"),
+    [
+        (many, {"shuffle": Stream(4, 2)}, [5811, 12928, 4579, 8521, 11394, 439, 4433, 6461, 1994]),
+        (staged, {"shuffle": Stream(2)}, [16, 15, 14, 9, 36, 25, 33, 37, 28]),
+        (staged, {"shuffle": Stream(1, 2)}, [16, 19, 11, 7, 20, 21, 41, 42, 28]),
+        (
+            staged,
+            {"shuffle": Stream(1, 2), "batching": GroupBy("kind")},
+            [0, 5, 19, 12, 31, 36, 26, 27, 35],
+        ),
+    ],
+)
+def test_order_is_pinned(make, options, expected):
+    """Saved states depend on these. A change to any needs a new order version."""
+    order = [at for batch in BatchSampler(make(), 4, seed=7, **options) for at in batch]
+    assert order[:: len(order) // 8] == expected
 
 
 @pytest.mark.parametrize("fields", [{"window": 0}, {"lanes": 0}, {"lanes": 1.5}])
