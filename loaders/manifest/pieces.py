@@ -3,6 +3,7 @@
 Only what a manifest stores decides them, never where the files are. Saved states depend on them.
 """
 
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -42,6 +43,9 @@ class Pieces:
 
         self.are_whole_shards = len(owners) == len(used)
         self._keys = used[owners] << 32 | starts
+        self._first_ids = np.sort(
+            shards["shard_id"].to_numpy().astype(np.int64)[owners] << 32 | starts
+        )
         self._firsts = np.zeros(manifest.shards.num_rows, np.int64)
         self._firsts[used] = firsts
         self.digest = storage.digest(
@@ -61,6 +65,18 @@ class Pieces:
             return self._firsts[shards]
         found: Ints = self._keys.searchsorted(shards << 32 | ids & ROW_MASK, "right") - 1
         return found
+
+    def possible_starts(self) -> Iterator[Ints]:
+        """Positions in order, among which are all whose piece is not that of the one before."""
+        done = 0
+        for batch in filter(len, self._manifest.batches()):
+            ids = batch["sample_id"].to_numpy()
+            if (ids[:-1] <= ids[1:]).all():
+                low, high = self._first_ids.searchsorted(ids[[0, -1]], "right")
+                yield done + np.append(0, ids.searchsorted(self._first_ids[low:high]))
+            else:
+                yield np.arange(done, done + len(ids))
+            done += len(ids)
 
 
 def digest_of(manifest: Manifest) -> str:

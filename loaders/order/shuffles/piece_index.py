@@ -1,6 +1,6 @@
 """A manifest's positions, listed stratum by stratum and, within each, piece by piece."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,8 +19,8 @@ class PieceIndex:
     def __init__(self, manifest: Manifest, strata: Strata, groups: Groups) -> None:
         self._manifest, self._strata, self._groups = manifest, strata, groups
         self._pieces = pieces = Pieces(manifest)
-        is_plain = groups.column is None and STRATUM not in manifest.schema.names
-        if is_plain and manifest.header.in_shard_order and pieces.are_whole_shards:
+        self._is_plain = groups.column is None and STRATUM not in manifest.schema.names
+        if self._is_plain and manifest.header.in_shard_order and pieces.are_whole_shards:
             starts, owners = strata.runs()
             arrays = {"starts": starts, "strata": owners, "unmixed": np.array([1])}
         else:
@@ -40,7 +40,7 @@ class PieceIndex:
 
     def _build(self) -> dict[str, Array]:
         rows, members = len(self._manifest), self._strata.members
-        if runs := _sorted_runs(map(self._keys, chunks(rows))):
+        if runs := self._sorted_runs():
             keys, starts = runs
             arrays = {}
         else:
@@ -54,6 +54,20 @@ class PieceIndex:
             np.array_equal(members(slots), self._groups.members(slots)) for slots in chunks(rows)
         )
         return arrays | {"starts": starts, "strata": owners, "unmixed": np.array([int(unmixed)])}
+
+    def _sorted_runs(self) -> tuple[Ints, Ints] | None:
+        """Each distinct key and its first slot, or None as soon as the keys prove unsorted."""
+        keys, starts, last = [], [], -1
+        for slots in (
+            self._pieces.possible_starts() if self._is_plain else chunks(len(self._manifest))
+        ):
+            steps = np.diff(found := self._keys(slots), prepend=last)
+            if steps.min() < 0:
+                return None
+            keys.append(found[steps > 0])
+            starts.append(slots[steps > 0])
+            last = found[-1]
+        return np.concatenate(keys), np.concatenate(starts)
 
     def _keys(self, slots: Ints) -> Ints:
         positions = self._strata.members(slots)
@@ -72,17 +86,3 @@ def in_key_order(counted: Tally) -> tuple[Ints, Ints, Ints]:
     order = np.argsort(counted.keys)
     starts = np.cumsum(counted.sizes[order]) - counted.sizes[order]
     return counted.keys[order], starts, starts[np.argsort(order)]
-
-
-def _sorted_runs(parts: Iterable[Ints]) -> tuple[Ints, Ints] | None:
-    """Each distinct key and where it starts, or None as soon as the keys prove to be unsorted."""
-    keys, starts, last, done = [], [], -1, 0
-    for part in parts:
-        steps = np.diff(part, prepend=last)
-        if steps.min() < 0:
-            return None
-        changes = np.flatnonzero(steps)
-        keys.append(part[changes])
-        starts.append(done + changes)
-        last, done = part[-1], done + len(part)
-    return np.concatenate(keys), np.concatenate(starts)

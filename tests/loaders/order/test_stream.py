@@ -201,6 +201,17 @@ def test_parquet_is_cut_at_its_row_groups(row_groups):
     assert len(list(groupby(run // 4 for run in runs))) > 2
 
 
+@pytest.mark.parametrize("where", ["true", "n % 7 < 3", "n // 10 NOT IN (0, 2, 3, 7)"])
+def test_pieces_of_sorted_rows_are_found_as_by_looking_at_each(cat, row_groups, where):
+    # A column of stages makes the index look at each row.
+    quick, plain = (
+        dataset_of(cat, f"SELECT sample_id {stage} FROM samples WHERE {where} ORDER BY n")
+        for stage in ("", ", 0 AS stage")
+    )
+    options = {"batch_size": 2, "shuffle": Stream(1)}
+    assert list(BatchSampler(quick, **options)) == list(BatchSampler(plain, **options))
+
+
 def test_state_goes_on_after_a_move_but_not_over_other_pieces(row_groups, monkeypatch):
     options = {"batch_size": 4, "shuffle": Stream(2, 2)}
     loader = Loader(ManifestDataset(row_groups), **options)
