@@ -1,5 +1,9 @@
-"""A proxy in front of the S3 server of `.ci/s3-server`. It counts bytes, and fails on request."""
+"""Proxies in front of the S3 server of `.ci/s3-server`.
 
+Both count bytes and requests. `proxy_to` fails on request, and `delayed` makes the server distant.
+"""
+
+import asyncio
 import socket
 import threading
 import uuid
@@ -122,3 +126,92 @@ class _Relay(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *arguments: Any) -> None:
         pass
+
+
+class Delay:
+    """It relays bytes and parses none, since it shares its cores with what is measured."""
+
+    def __init__(self, upstream: str, seconds: float) -> None:
+        self.upstream, self.seconds = urlsplit(upstream), seconds
+        self.endpoint = ""
+        self.sent = self.requests = 0
+        """`sent` includes the answers' headers."""
+        self.transports: set[asyncio.Transport] = set()
+
+    def reset(self) -> None:
+        self.sent = self.requests = 0
+
+
+@contextmanager
+def delayed(upstream: str, seconds: float) -> Iterator[Delay]:
+    """Each request reaches the server so much later. Bandwidth is not limited."""
+    delay, loop = Delay(upstream, seconds), asyncio.new_event_loop()
+    listening = loop.create_server(lambda: _ClientEnd(delay), "127.0.0.1", 0, backlog=1024)
+    server = loop.run_until_complete(listening)
+    delay.endpoint = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield delay
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        server.close()
+        loop.run_until_complete(asyncio.sleep(seconds + 0.01))
+        for transport in list(delay.transports):
+            transport.abort()
+        loop.run_until_complete(asyncio.sleep(0))
+        loop.close()
+
+
+class _End(asyncio.Protocol):
+    """One of the two connections of a relay. They close together."""
+
+    def __init__(self, delay: Delay, other: "_End | None" = None) -> None:
+        self.delay, self.other = delay, other
+        self.is_answered = True
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport: asyncio.Transport = transport
+        self.delay.transports.add(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.delay.transports.discard(self.transport)
+        if self.other:
+            self.other.transport.close()
+
+    def send(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+
+class _ServerEnd(_End):
+    def data_received(self, data: bytes) -> None:
+        assert self.other
+        self.delay.sent += len(data)
+        self.other.is_answered = True
+        self.other.send(data)
+
+
+class _ClientEnd(_End):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        transport.pause_reading()
+        self._connecting = asyncio.create_task(self._connect())
+
+    async def _connect(self) -> None:
+        address = self.delay.upstream.hostname or "", self.delay.upstream.port or 80
+        try:
+            _, self.other = await asyncio.get_running_loop().create_connection(
+                lambda: _ServerEnd(self.delay, self), *address
+            )
+        except OSError:
+            self.transport.close()
+        else:
+            self.transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        assert self.other
+        self.delay.requests += self.is_answered  # A client awaits each answer before it asks again.
+        self.is_answered = False
+        asyncio.get_running_loop().call_later(self.delay.seconds, self.other.send, data)

@@ -19,14 +19,14 @@ SHARDS, ROWS, BATCH = 16, 1000, 64
 BLOCKS = loaders.Blocks(128, 4)
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, shards: int = SHARDS, rows: int = ROWS, size: int = 16_000) -> None:
     folder.mkdir()
     random = np.random.default_rng(0)
-    for shard in range(SHARDS):
+    for shard in range(shards):
         with tarfile.open(folder / f"{shard:02}.tar", "w") as tar:
-            for row in range(shard * ROWS, (shard + 1) * ROWS):
+            for row in range(shard * rows, (shard + 1) * rows):
                 members = {
-                    "dat": random.bytes(int(random.integers(8_000, 24_000))),
+                    "dat": random.bytes(int(random.integers(size // 2, size * 3 // 2))),
                     "cls": b"%d" % row,
                 }
                 for extension, content in members.items():
