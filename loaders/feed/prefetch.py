@@ -5,12 +5,15 @@ and take along their neighbours from anywhere within `_HORIZON`, which bounds th
 that mixes long runs of records is thus fetched in large requests, with no cache.
 """
 
+import heapq
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
+from operator import attrgetter
 
 import numpy as np
 
@@ -20,13 +23,14 @@ from loaders.order.plan import Step
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.references import picks_key
 from loaders.read.remote import Arrivals, Fetched, Job, RemoteRecords, RemoteSpans
-from loaders.read.requests import Wants, wants_of
+from loaders.read.requests import Requests, Wants, wants_of
 
 _START, _STRIDE, _LEAD, _HORIZON = 2 << 20, 32 << 20, 128 << 20, 512 << 20
 _BYTES_PER_RECORD = 256  # What Python adds to each.
 _SMALLEST_STEP = 64 << 10  # Each takes time to look up.
 _REQUESTS_AHEAD = 2048
 _SINGLES_AT_ONCE, _GROUPS_AT_ONCE = 32, 8
+_SEGMENT, _RECORDS_WORTH_A_MAP = 1 << 20, 8
 _STOP_SECONDS = 1.0
 
 
@@ -112,8 +116,9 @@ class _Window:
         due = len(list(takewhile(lambda turn: coming[turn].start < here + lead, later)))
         self._planned += due
         if due and self._spans and self._unplanned:
-            jobs, left = self._spans.jobs(np.concatenate(self._unplanned), self._planned)
-            self._jobs.append(jobs)
+            crowded, rest = _crowded(self._spans, np.concatenate(self._unplanned), self._planned)
+            jobs, left = self._spans.jobs(rest, self._planned)
+            self._jobs.append(heapq.merge(crowded, jobs, key=attrgetter("turn")))
             self._unplanned = [left]
 
     def _spans_epochs(self) -> bool:
@@ -155,3 +160,26 @@ class _Window:
             self._coming[turn].fetched.records[row] = record
         self._running.popleft()
         self._requests -= job.requests
+
+
+def _crowded(spans: RemoteSpans, wants: Wants, until: int) -> tuple[Iterator[Job], Wants]:
+    """Jobs that copy records out of the cache where many share a segment, and the other records.
+
+    Mapping a segment costs far more than copying a small record, and each step would do it again.
+    """
+    is_kept = spans.are_kept(wants[:, 0])
+    shares = Requests.merging(wants[is_kept], _SEGMENT, _SEGMENT)
+    is_chosen = (shares.counts >= _RECORDS_WORTH_A_MAP) & (shares.spans[:, 3] < until)
+    jobs = (
+        Job(turn, 1, partial(_read, spans, some))
+        for turn, _, some in shares.only(is_chosen).in_turn()
+    )
+    return jobs, np.concatenate([wants[~is_kept], shares.only(~is_chosen).wants])
+
+
+def _read(spans: RemoteSpans, wants: Wants) -> Arrivals:
+    records = spans.read(wants[:, 0], wants[:, 1], wants[:, 2])
+    return [
+        (turn, (file, start, end), record)
+        for (file, start, end, turn), record in zip(wants.tolist(), records, strict=True)
+    ]

@@ -1,5 +1,6 @@
 """Records that were fetched ahead from a bucket make the batches that a disk gives."""
 
+import copy
 import os
 import random
 import uuid
@@ -78,11 +79,23 @@ def epochs(loader, count=2):
     return [plain(batch) for _ in range(count) for batch in loader]
 
 
+def without_requests(fetch):
+    """A step must find its records at hand or in the cache, and have no way to ask for them."""
+
+    def offline(source, files, at):
+        alone = copy.copy(source)
+        alone.spans = copy.copy(source.spans)
+        alone.spans._get = None
+        return fetch(alone, files, at)
+
+    return offline
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("shuffle", [True, Blocks(8, 2)], ids=str)
 def test_batches_are_those_from_a_disk(cat, bucket, monkeypatch, route, shuffle):
     far, near = manifests(cat, route, monkeypatch)
-    monkeypatch.delattr(remote, "_run")  # Nothing may be left for a step to fetch itself.
+    monkeypatch.setattr(remote.RemoteRecords, "fetch", without_requests(remote.RemoteRecords.fetch))
 
     for transform in (None, jittered):
         expected = epochs(loader_of(near, transform, shuffle=shuffle))
@@ -122,3 +135,13 @@ def test_a_replaced_shard_fails_at_its_own_step(cat, bucket, monkeypatch, route)
     assert [plain(batch) for batch in islice(batches, len(good))] == good
     with pytest.raises(ShardcatError, match=r"s3\.tar has changed"):
         next(batches)
+
+
+def test_steps_that_share_a_cached_segment_do_not_each_map_it(cat, bucket, monkeypatch):
+    far, _ = manifests(cat, "cached", monkeypatch)
+    monkeypatch.setattr(prefetch, "_HORIZON", 1 << 30)
+    loader = loader_of(far, shuffle=True)
+
+    steps = len(epochs(loader, 1))
+
+    assert loader.stats()["cache_hits"] < steps
