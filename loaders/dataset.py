@@ -12,6 +12,7 @@ from loaders import collate
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.media.images import Images, Mode
+from loaders.read.copies.stretch import within
 from loaders.read.handle import Handle
 from loaders.read.options import ReadOptions
 from loaders.read.references import Pick, picks_key
@@ -21,6 +22,7 @@ class Indices(list[int]):
     """A batch from `BatchSampler`. What the rows depend on travels with it, even to a worker."""
 
     key = 0
+    stretch = ""
     is_padding: bool | None = None
 
 
@@ -77,7 +79,11 @@ class ManifestDataset(Dataset[Any]):
                 )
             positions = positions % self._length
         rows = self._handle.reader
-        columns = rows.read(positions, indices.key if isinstance(indices, Indices) else self._key)
+        if isinstance(indices, Indices):
+            with within(indices.stretch):
+                columns = rows.read(positions, indices.key)
+        else:
+            columns = rows.read(positions, self._key)
         if isinstance(indices, Indices) and indices.is_padding is not None:
             columns["is_padding"] = np.full(len(positions), indices.is_padding)
         items = collate.to_rows(columns, rows.tensor_names)

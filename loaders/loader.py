@@ -17,6 +17,7 @@ from loaders.feed.bad_rows import BadRows
 from loaders.feed.batches import BatchMaker
 from loaders.feed.cursor import Cursor
 from loaders.feed.device import Delivery, checked_device, moved, pinned_bytes
+from loaders.feed.filler import Filler
 from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs
 from loaders.feed.prefetch import prefetched
 from loaders.feed.processes import Processes
@@ -128,7 +129,7 @@ class Loader:
         self._workers = self._pass = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_workers": None, "_maker": None, "_pass": None}
+        return self.__dict__ | {"_workers": None, "_maker": None, "_filler": None, "_pass": None}
 
     @property
     def batch_sampler(self) -> object:
@@ -181,6 +182,7 @@ class Loader:
                 self._collate_fn,
                 self._replace,
             )
+            self._filler = Filler(maker.handle.reader, plan, cursor.rank, cursor.ranks)
             self._workers = key, _workers_for(maker, self._num_workers, allocate)
         return self._workers[1]
 
@@ -188,7 +190,7 @@ class Loader:
         cursor, counts = self._cursor, self._counts
         self._pass = this_pass = object()
         asked = handed = time.perf_counter()
-        with closing(self._made(cursor.steps(endless))) as made:
+        with closing(self._made(cursor.steps(endless), endless)) as made:
             for step, result in (
                 made if self._device is None else moved(made, self._device, self._jpegs)
             ):
@@ -212,16 +214,32 @@ class Loader:
                     )
         cursor.finish()
 
-    def _made(self, steps: Iterator[Step]) -> Generator[Delivery]:
+    def _made(self, steps: Iterator[Step], endless: bool) -> Generator[Delivery]:
         workers, seed = self._current_workers(), self._cursor.refresh().options.seed
+        rows, counts, unread = self._maker.handle.reader, self._counts, 0
+
+        def counted(run: Iterator[Step]) -> Iterator[Step]:
+            nonlocal unread
+            for step in run:
+                unread += 1
+                yield step
+
+        def made(run: Iterator[Step]) -> Generator[Delivery]:
+            nonlocal unread
+            with closing(results_of(workers, counted(run))) as tasks:
+                for task, results in tasks:
+                    hits, misses = rows.context.take_counts()  # Of the filling ahead.
+                    counts["cache_hits"] += results.cache_hits + hits
+                    counts["cache_misses"] += results.cache_misses + misses
+                    yield from zip(task, results.made, strict=False)
+                    unread -= len(task)
+
         with (
-            closing(prefetched(steps, self._maker.handle.reader, seed)) as steps,
-            closing(results_of(workers, steps)) as tasks,
+            closing(prefetched(steps, rows, seed)) as steps,
+            closing(self._filler.runs(steps, endless, lambda: unread)) as runs,
         ):
-            for task, results in tasks:
-                self._counts["cache_hits"] += results.cache_hits
-                self._counts["cache_misses"] += results.cache_misses
-                yield from zip(task, results.made, strict=False)
+            for run in runs:
+                yield from made(run)
 
 
 def _workers_for(maker: BatchMaker, count: int, allocate: Allocate) -> Workers:

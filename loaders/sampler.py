@@ -1,6 +1,8 @@
 """The Loader's order, for a stock DataLoader."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -8,8 +10,11 @@ from torch.utils.data import Sampler
 from loaders.dataset import Indices, ManifestDataset, handle_of
 from loaders.errors import UsageError
 from loaders.feed.cursor import Cursor
+from loaders.feed.filler import Filler
 from loaders.order.rules import Batching, Pack, Shuffle
 from loaders.read.references import picks_key
+
+_DRAWN_AHEAD = 16  # Two batches for each of a DataLoader's eight workers.
 
 
 class BatchSampler(Sampler[list[int]]):
@@ -43,6 +48,19 @@ class BatchSampler(Sampler[list[int]]):
             handle_of(dataset), batch_size, shuffle, seed, batching, drop_last, rank, world_size
         )
         self.batch_size, self.drop_last = batch_size, drop_last
+        self._handle = handle_of(dataset)
+        self._filler: tuple[object, Filler] | None = None
+        self._current_filler()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_filler": None}
+
+    def _current_filler(self) -> Filler:
+        cursor = self._cursor
+        plan, rows = cursor.refresh(), self._handle.reader
+        if self._filler is None or self._filler[0] != (plan, rows, cursor.rank):
+            self._filler = (plan, rows, cursor.rank), Filler(rows, plan, cursor.rank, cursor.ranks)
+        return self._filler[1]
 
     def __len__(self) -> int:
         return self._cursor.refresh().steps
@@ -52,12 +70,17 @@ class BatchSampler(Sampler[list[int]]):
         plan, may_pad = cursor.refresh(), cursor.may_pad
         # A DataLoader has drawn ahead of any `break`, so going on from there would skip rows.
         cursor.rewind()
-        for step in cursor.steps(endless=False):
-            indices = Indices(step.positions.tolist())
-            indices.key = picks_key(plan.options.seed, step.epoch)
-            indices.is_padding = step.is_padding if may_pad else None
-            cursor.delivered(step)
-            yield indices
+        runs = self._current_filler().runs(cursor.steps(endless=False), False, lambda: _DRAWN_AHEAD)
+        with closing(runs):
+            for step in chain.from_iterable(runs):
+                indices = Indices(step.positions.tolist())
+                indices.key, indices.stretch = (
+                    picks_key(plan.options.seed, step.epoch),
+                    step.stretch,
+                )
+                indices.is_padding = step.is_padding if may_pad else None
+                cursor.delivered(step)
+                yield indices
         cursor.finish()
 
     def set_epoch(self, epoch: int) -> None:

@@ -37,6 +37,7 @@ PIXELS = Limit("SHARDCAT_MAX_PIXELS", 178_956_970, "pixels")
 DECOMPRESSED = Limit("SHARDCAT_MAX_DECOMPRESSED", 1 << 40, "bytes")
 EXPANSION = Limit("SHARDCAT_MAX_EXPANSION", 500, "times its compressed size")
 COLUMNS = Limit("SHARDCAT_MAX_COLUMNS", 4096, "columns")
+PASSES = Limit("SHARDCAT_MAX_PASSES", 32, "passes")
 
 # Small files may compress as well as they like. Columnar ones do so by design, and get more room.
 STREAM_GRACE = 256 << 20

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from loaders.manifest.file import Manifest
 from loaders.storage.cache import Cache
 from loaders.units import show_size
 
-_PIECES_AT_ONCE = 32
+_PATIENCE_SECONDS = 2.0
 
 
 def cache_command(
@@ -32,26 +33,38 @@ def cache_command(
 
 
 def _warm(manifest: Manifest, columns: Sequence[str] | None, cache: Cache) -> None:
-    """Read one of the manifest's rows from each cached piece, and fetch dense remote shards."""
+    """Fill what a loader would, references included, and fetch dense remote shards."""
     # Imported here, so that other commands do not pay for Pillow and the read path.
+    from loaders.read.copies.fill import Fill, Work
     from loaders.read.manifest_reader import ManifestReader
     from loaders.read.options import ReadOptions
     from loaders.read.remote import RemoteSpans
 
-    rows = ManifestReader(manifest, ReadOptions(None if columns is None else tuple(columns)))
-    spans = RemoteSpans(rows.context)
-    if (needed := rows.cache_bytes() + spans.dense_bytes) > cache.limit:
-        raise ShardcatError(
+    options = ReadOptions(None if columns is None else tuple(columns), as_rows=lambda *_: [])
+    context = ManifestReader(manifest, options).context
+    holdings, spans = context.holdings, RemoteSpans(context)
+
+    def too_large() -> ShardcatError:
+        needed = holdings.needed_bytes() + spans.dense_bytes
+        taken = ", part of which other runs are reading" if needed <= cache.limit else ""
+        return ShardcatError(
             f"{manifest.path} needs about {show_size(needed)} of cache, and the limit is "
-            f"{show_size(cache.limit)}. Raise SHARDCAT_CACHE_LIMIT, or name fewer --columns."
+            f"{show_size(cache.limit)}{taken}. Raise SHARDCAT_CACHE_LIMIT, name fewer --columns, "
+            "or train without warming: a Loader then caches what it needs next."
         )
-    positions = rows.one_position_per_piece()
-    rounds = np.array_split(positions, -(-len(positions) // _PIECES_AT_ONCE) or 1)
-    dense = np.flatnonzero(spans.dense).tolist()
-    with progress_bar("Warming the cache", len(rounds) + len(dense)) as step:
-        for index in dense:
-            spans.warm(index)
-            step()
-        for some in rounds if len(positions) else ():
-            rows.read(some)
-            step()
+
+    if holdings.needed_bytes() + spans.dense_bytes > cache.limit:
+        raise too_large()
+    dense, entries = np.flatnonzero(spans.dense).tolist(), holdings.entries()
+    with closing(Fill(holdings, lambda _: Work(entries, enumerate(entries)))) as fill:
+        if not fill.wait(len(entries), _PATIENCE_SECONDS):
+            raise too_large()
+        if fill.failures:
+            raise fill.failures[0]
+        for copy in holdings.active:
+            for file in copy.files.tolist():
+                copy.check(file)
+        with progress_bar("Fetching shards", len(dense)) as step:
+            for index in dense:
+                spans.warm(index)
+                step()

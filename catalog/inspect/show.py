@@ -91,7 +91,7 @@ def manifest_facts(connection: Connection, manifest: Manifest, listing: Listing)
             for shard, count in zip(shards, read, strict=True)
             if count
         ],
-        "cache_bytes": reader.cache_bytes(),
+        "cache_bytes": reader.context.holdings.most_bytes(),
         "cache_limit": reader.context.cache.limit,
         "stale": _stale(manifest, reader.context.cache),
         "columns": list(dict.fromkeys(["sample_id", *stored, *manifest.carried])),

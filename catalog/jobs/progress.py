@@ -4,6 +4,9 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
+
+from loaders.progress import bar
 
 log = logging.getLogger("shardcat")
 
@@ -16,19 +19,10 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
     if not total or not sys.stderr.isatty():
         yield lambda: None
         return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda: bar.advance(task)
+    with bar(label) as show:
+        done = count(1)
+        show(0, total)
+        yield lambda: show(next(done), total)
 
 
 def warn_all(messages: Sequence[str]) -> None:

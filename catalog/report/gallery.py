@@ -14,6 +14,7 @@ from loaders.manifest.file import Manifest
 from loaders.media.images import decode_with_pillow
 from loaders.media.sniff import is_image
 from loaders.order.permutation import key_from, permute
+from loaders.read.copies.stretch import UNCACHED, within
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.options import ReadOptions
 
@@ -56,7 +57,8 @@ def draw_cards(manifest: Manifest, count: int, seed: int) -> list[Card]:
     for number, shard in enumerate(manifest.shards.take(at.shards).to_pylist()):
         card = Card(shard["shard"], f"{shard['dataset']} · row {at.rows[number]:,}")
         try:
-            columns = rows.read(positions[number : number + 1])
+            with within(UNCACHED):  # A few rows are not worth a copy of the rest.
+                columns = rows.read(positions[number : number + 1])
             for name, column in columns.items():
                 value = as_list(column)[0]
                 if isinstance(value, dict) and value.keys() <= columns.keys():

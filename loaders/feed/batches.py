@@ -22,6 +22,7 @@ from loaders.feed.pack import as_sequences, pack
 from loaders.order.permutation import key_from
 from loaders.order.plan import Plan, Step
 from loaders.order.rules import Options, Pack
+from loaders.read.copies.stretch import within
 from loaders.read.handle import Handle
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.references import picks_key
@@ -94,13 +95,13 @@ class BatchMaker:
 
     def _make(self, steps: list[Step], lazily: bool) -> Results:
         started, rows = time.perf_counter(), self.handle.reader
-        runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group"))]
+        runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group", "stretch"))]
         shared = [self._share(rows, run) for run in runs]
         made: Iterable[StepResult] = self._finished(rows, runs, shared)
         if not lazily or self.runs_python or None in shared:
             made = list(made)
         size = sum(read.nbytes for read in shared if read)
-        return Results(made, time.perf_counter() - started, size, *_take_counts(rows))
+        return Results(made, time.perf_counter() - started, size, *rows.context.take_counts())
 
     def _finished(
         self, rows: ManifestReader, runs: list[list[Step]], shared: list[SharedRead | None]
@@ -115,11 +116,12 @@ class BatchMaker:
                     continue
                 reader = StepReader(rows, step, key, plan)
                 try:
-                    batch = (
-                        self._packed(reader, self._pack)
-                        if self._pack
-                        else self._batch(reader, part)
-                    )
+                    with within(step.stretch):
+                        batch = (
+                            self._packed(reader, self._pack)
+                            if self._pack
+                            else self._batch(reader, part)
+                        )
                 except Exception as error:
                     yield StepResult(None, error, reader.bad)
                     return
@@ -130,7 +132,8 @@ class BatchMaker:
         if len(steps) == 1 or not self._together:
             return None
         try:
-            shared = SharedRead(rows, steps, self._key(rows, steps[0]))
+            with within(steps[0].stretch):
+                shared = SharedRead(rows, steps, self._key(rows, steps[0]))
         except UNREADABLE:
             return None
         self._together = shared.is_uniform
@@ -191,15 +194,6 @@ class BatchMaker:
         return seeded(
             key_from(self._options.seed, step.epoch, step.number, self._rank, "transform")
         )
-
-
-def _take_counts(rows: ManifestReader) -> tuple[int, int]:
-    """The cache's hits and misses since they were last taken."""
-    context = rows.context
-    hits, misses = context.cache_hits, context.cache_misses
-    context.cache_hits -= hits
-    context.cache_misses -= misses
-    return hits, misses
 
 
 @contextmanager

@@ -14,8 +14,7 @@ from loaders.order import state as states
 from loaders.order.plan import Plan, Step
 from loaders.order.rules import Batching, Options, Shuffle
 from loaders.read.handle import Handle
-from loaders.read.manifest_reader import ManifestReader
-from loaders.units import show_size, whole_number
+from loaders.units import whole_number
 
 _ACCELERATE_SHARDERS = ("BatchSamplerShard.", "IterableDatasetShard.", "DataLoaderDispatcher.")
 
@@ -39,8 +38,6 @@ class Cursor:
         self.epoch = self.step = 0
         self._restored = self._pinned = False
         self.refresh()
-        if shuffle is True:
-            _refuse_thrashing(handle.reader)
 
     def refresh(self) -> Plan:
         """The plan. Ranks are looked up anew, since frameworks often start them late."""
@@ -132,15 +129,4 @@ def _refuse_second_sharding() -> None:
             "Accelerate is sharding batches that are sharded already, which would skip rows. "
             "Iterate a loaders.Loader with no DataLoader around it, or give it to "
             "loaders.trainer.Trainer as train_dataset."
-        )
-
-
-def _refuse_thrashing(rows: ManifestReader) -> None:
-    needed = rows.cache_bytes()
-    if needed and needed > (limit := rows.context.cache.limit):
-        raise ShardcatError(
-            f"A global shuffle of {rows.manifest.path} needs {show_size(needed)} of cache for "
-            f"its Parquet or compressed shards, and the limit is {show_size(limit)}, so they would "
-            "be decoded again and again. Pass shuffle=loaders.Blocks(rows, window), raise "
-            "SHARDCAT_CACHE_LIMIT, or run `catalog export --as arrow` and build from that."
         )

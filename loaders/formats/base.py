@@ -156,11 +156,15 @@ class Format:
     """Check the file, yield its rows in order, and fill in `file.layout`."""
     batches: Callable[[File, int, Fields], Iterator[pa.RecordBatch]]
     """The rows of one piece, all of one schema: over a map, unless the layout says cached."""
+    streams: bool = False
+    """`batches` needs no whole copy of a remote or compressed file in the scratch folder."""
     parse: Callable[[bytes, Fields, File], dict[str, Any]] | None = None
     """If a row is one run of bytes, in the single column `record`: at least its wanted fields.
 
     Bad bytes raise ValueError.
     """
+    narrow: Callable[[list[bytes], Collection[str]], list[bytes]] | None = None
+    """Records that parse to the same values of these fields, and are rid of the others."""
     by_offset: bool = False
     """Records lie in the file where the scan's `spans` say, unless the layout says cached."""
     parse_mapped: (

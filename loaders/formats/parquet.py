@@ -191,6 +191,7 @@ FORMAT = Format(
     suffixes=(".parquet", ".pq", ".parq"),
     magic=rb"PAR[1E]",
     scan=scan,
+    streams=True,
     batches=batches,
     mirror=lambda subset: subset.as_file(_write),
 )

@@ -36,6 +36,8 @@ class Step:
     """Tells apart groups that come one after another. Their rows may differ in shape."""
     fetched: Any = None
     """Its records from buckets, if `loaders/feed/prefetch.py` has fetched them."""
+    stretch: str = ""
+    """What the cache holds for it, if that is not the whole manifest."""
 
 
 class Plan:

@@ -38,8 +38,6 @@ class Shuffler(Protocol):
     """How many places each group has in every epoch."""
     strata: Strata
     """The sets of positions that may stand in for one another."""
-    locality: tuple[int, int]
-    """How many neighbouring rows come in a run, and how many rows are mixed at a time."""
 
     def positions(self, epoch: int, places: Ints) -> Ints:
         """The manifest position at each place. It does not depend on the other places asked for."""

@@ -1,7 +1,11 @@
 """The files behind a list of shards: where each is, and how it is read."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +13,14 @@ import pyarrow.compute as pc
 
 from loaders import formats
 from loaders.arrays.columns import Array, Ints
+from loaders.arrays.row_set import WORD
 from loaders.errors import RowError
 from loaders.formats.base import File, Layout, Options
 from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import DatasetInfo, shard_positions
 from loaders.read.shard_file import ShardFile
 from loaders.storage import Stamp, paths
+from loaders.storage.cache import Cache
 
 
 def _among(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
@@ -39,7 +45,7 @@ class FileTable:
         self._options = {dataset.name: dataset.options for dataset in datasets}
         self.shard_of: Ints = shard_positions(shards)[files["shard_id"].to_numpy()]
         self._datasets = shards["dataset"].combine_chunks()
-        self._shard_count = shards.num_rows
+        self.shard_count = shards.num_rows
         self.rows: Ints = shards["rows"].to_numpy()[self.shard_of].astype(np.int64)
         self.sizes: Ints = files["size"].to_numpy()
         self._entries: dict[int, ShardFile] = {}
@@ -60,6 +66,17 @@ class FileTable:
         self.first_piece: Ints = np.cumsum(self.piece_counts) - self.piece_counts
         self.piece_file: Ints = np.repeat(np.arange(files.num_rows), self.piece_counts)
         self.piece_row: Ints = pieces.flatten().to_numpy()
+        ends = np.roll(self.piece_row, -1).astype(np.int64)
+        ends[(self.first_piece + self.piece_counts - 1)[self.piece_counts > 0]] = self.rows[
+            self.piece_counts > 0
+        ]
+        self.piece_rows: Ints = ends - self.piece_row
+        # Each shard starts a word of a RowSet, so its bits are the same in any manifest.
+        padded = -(-shards["rows"].to_numpy().astype(np.int64) // WORD) * WORD
+        self.shard_start: Ints = np.cumsum(padded) - padded
+        self.first_row: Ints = self.shard_start[self.shard_of]
+        """The number of each file's first row, among the `row_count` of all shards."""
+        self.row_count = int(padded.sum())
         self._piece_keys: Ints = self.piece_file << 32 | self.piece_row
 
     @classmethod
@@ -69,7 +86,7 @@ class FileTable:
     def of_part(self, part: str) -> Ints:
         """For each shard, the index of its file of this part, or -1."""
         found = np.flatnonzero(self.table["part"].to_numpy() == part)
-        indexes = np.full(self._shard_count, -1, np.int64)
+        indexes = np.full(self.shard_count, -1, np.int64)
         indexes[self.shard_of[found]] = found
         return indexes
 
@@ -97,6 +114,33 @@ class FileTable:
 
     def each_file(self, indexes: Ints) -> list[File]:
         return [self.entry(index).file for index in indexes.tolist()]
+
+    @cached_property
+    def _rows(self) -> list[tuple[Any, ...]]:
+        """Converting a file at a time would take ten times as long."""
+        names = "root", "path", "size", "mtime_ns", "hash", "format", "part", "pieces", "extra"
+        columns = [self.table[name].to_pylist() for name in (*names, "cached", "cache_bytes")]
+        return list(zip(*columns, self._datasets.take(self.shard_of).to_pylist(), strict=True))
+
+    def identity(self, index: int) -> tuple[Any, ...]:
+        """All that a file's rows depend on, as it was indexed."""
+        root, *facts, part, pieces, extra, _, _, dataset = self._rows[index]
+        options = "" if part else self._spelled_options[dataset]
+        return self._roots[root], facts, pieces, extra, options, int(self.rows[index])
+
+    @cached_property
+    def _spelled_options(self) -> dict[str, str]:
+        return {name: repr(options) for name, options in self._options.items()}
+
+    def check(self, index: int, cache: Cache) -> None:
+        """`entry(index).check`, but quick for a local file that has its size and time."""
+        root, path, size, mtime_ns, *_ = self._rows[index]
+        with suppress(OSError):
+            if not self.remote[index]:
+                now = os.stat(os.path.join(self._roots[root], path))
+                if (now.st_size, now.st_mtime_ns) == (size, mtime_ns):
+                    return
+        self.entry(index).check(cache)
 
     def entry(self, index: int) -> ShardFile:
         if index not in self._entries:

@@ -1,6 +1,7 @@
 """The rows of a manifest as columns: the shards' own, the manifest's, and the labels."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,24 @@ from loaders.manifest.header import LABELS, DatasetInfo
 from loaders.media.decoders import by_kind
 from loaders.media.images import Images
 from loaders.order.permutation import key_from
-from loaders.read.file_table import FileTable
+from loaders.read.copies.stretch import UNCACHED, within
 from loaders.read.options import ReadOptions
 from loaders.read.references import followers_of, split_names
 from loaders.read.shard_reader import ShardReader
 from loaders.read.source import Context, Source
+
+_IDS_AT_ONCE = 1 << 18
 
 
 class ManifestReader:
     """Decides once where each wanted column comes from, then reads them by position."""
 
     def __init__(self, manifest: Manifest, options: ReadOptions) -> None:
-        self.manifest = manifest
+        self.manifest, self.options = manifest, options
         refs = manifest.header.refs if options.as_rows else []
         names, ref_parts = split_names(options.columns, refs)
         all_datasets = manifest.header.datasets
-        self.context = Context(FileTable.of(manifest), options.locality)
+        self.context = Context(manifest)
         used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
         datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
         columns = [column for dataset in datasets for column in dataset.columns]
@@ -59,9 +62,13 @@ class ManifestReader:
             manifest,
             ref_parts,
             options.picks,
-            lambda parts: self._make_reader(parts, options.images, "referenced"),
+            lambda name, parts: self._make_reader(parts, options.images, name),
             options.as_rows,
         )
+        self.context.holdings.ids_of = {
+            "": (None, partial(_every_id, manifest)),
+            **{f.name: (f.first_few, f.every_id) for f in self._followers},
+        }
         self.is_costly = self._reader.is_costly or any(f.reader.is_costly for f in self._followers)
         """Whether decoding is worth threads."""
         self.follows_references = bool(self._followers)
@@ -75,18 +82,21 @@ class ManifestReader:
         """Whether a row's columns and dtypes are the same whichever datasets it is read beside."""
 
     def _make_reader(
-        self, names: Sequence[str] | None, images: Images, use: str = "selected"
+        self, names: Sequence[str] | None, images: Images, user: str = ""
     ) -> ShardReader:
-        manifest = self.manifest
-        codes = np.where(manifest.shards[use].to_numpy() > 0, manifest.dataset_codes, -1)
-        return ShardReader(self.context, manifest.header.datasets, codes, names, by_kind(images))
+        manifest, datasets = self.manifest, self.manifest.header.datasets
+        uses = manifest.shards["referenced" if user else "selected"].to_numpy()
+        codes = np.where(uses > 0, manifest.dataset_codes, -1)
+        return ShardReader(self.context, datasets, codes, names, by_kind(images), user)
 
     def _check(self, names: Sequence[str], known: list[str]) -> None:
         if self._open_ended and not set(names) <= set(known):
             # No scan has listed these shards' columns, so the first row's shard stands in.
             first = self.manifest.locate(np.arange(min(256, len(self.manifest))))
             sample = first[np.flatnonzero(first.shards == first.shards[0])]
-            known = [*known, *self._make_reader(None, Images("bytes")).read(sample)]
+            with within(UNCACHED):
+                known = [*known, *self._make_reader(None, Images("bytes")).read(sample)]
+            self.context = Context(self.manifest)  # With no copy of those.
         for name in names:
             if name not in known:
                 raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
@@ -96,39 +106,19 @@ class ManifestReader:
         at, file_table = self.manifest.locate(np.array([position])), self.context.files
         return file_table.entry(int(file_table.of_part("")[at.shards[0]])).where(int(at.rows[0]))
 
-    def cache_bytes(self) -> int:
-        """About how much cache one pass over the manifest fills."""
-        file_table, total = self.context.files, 0.0
-        for reader in (self._reader, *(follower.reader for follower in self._followers)):
-            uses = self.manifest.shards["selected" if reader is self._reader else "referenced"]
-            for files, share in reader.cached_files():
-                used = files[files >= 0]
-                touched = np.minimum(1, uses.to_numpy()[files >= 0] / file_table.piece_counts[used])
-                total += share * float(file_table.cache_bytes[used] @ touched)
-        return int(total)
-
-    def one_position_per_piece(self) -> Ints:
-        """Positions that between them touch every cached piece that the manifest reads."""
-        file_table, manifest = self.context.files, self.manifest
-        chosen = np.full(len(file_table.piece_file), -1)
-        routes = [files for files, _ in self._reader.cached_files()]
-        for start in range(0, len(manifest) if routes else 0, 1 << 20):
-            positions = np.arange(start, min(start + (1 << 20), len(manifest)))
-            at = manifest.locate(positions)
-            for files in routes:
-                here = files[at.shards] >= 0
-                chosen[file_table.pieces_of(files[at.shards][here], at.rows[here])] = positions[
-                    here
-                ]
-        return np.unique(chosen[chosen >= 0])
+    def locations(self, positions: Ints, key: int) -> dict[str, Locations]:
+        """The rows that `read` would fetch: the manifest's own under '', and each reference's."""
+        found = {"": self.manifest.locate(positions)}
+        for follower in self._followers:
+            found[follower.name] = follower.targets(positions, key_from(key, follower.name))[1]
+        return found
 
     def fetches(self, positions: Ints, key: int) -> Iterator[tuple[Source, Ints, Locations]]:
         """What `read` would ask of each source, references included."""
-        yield from self._reader.fetches(self.manifest.locate(positions))
-        for follower in self._followers:
-            _, at = follower.targets(positions, key_from(key, follower.name))
+        readers = {"": self._reader} | {f.name: f.reader for f in self._followers}
+        for user, at in self.locations(positions, key).items():
             if len(at):
-                yield from follower.reader.fetches(at)
+                yield from readers[user].fetches(at)
 
     def read(self, positions: Ints, key: int = 0, lazily: bool = False) -> dict[str, Any]:
         """`key` seeds the random picks among references. With `lazily`, columns may be Ranges."""
@@ -156,6 +146,13 @@ class ManifestReader:
         found["sample_id"] = at.ids
         ordered = {name: found[name] if name in found else [None] * count for name in self.names}
         return ordered | found if self._everything else ordered
+
+
+def _every_id(manifest: Manifest) -> Iterator[Ints]:
+    for start in range(0, len(manifest), _IDS_AT_ONCE):
+        yield manifest.numbers(
+            np.arange(start, min(start + _IDS_AT_ONCE, len(manifest))), "sample_id"
+        )
 
 
 def _has_payload(dataset: DatasetInfo, name: str) -> bool:

@@ -15,5 +15,3 @@ class ReadOptions:
     picks: Mapping[str, Pick] = field(default_factory=dict)
     as_rows: AsRows | None = None
     """Makes the rows that references point at. Without it, they stay sample ids."""
-    locality: tuple[int, int] = (1, 1)
-    """How the order reads: the rows in a run of neighbours, and those that it mixes at a time."""

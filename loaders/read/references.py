@@ -1,15 +1,17 @@
 """Follow reference columns: the positives and negatives of a whole batch, in one read."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow.compute as pc
 
 from loaders.arrays.columns import Column, Columns, Ints, as_list, copied, is_list
 from loaders.errors import UsageError, unknown
 from loaders.manifest.file import Locations, Manifest
+from loaders.manifest.fingerprint import ids_in
 from loaders.manifest.header import LENGTH, OFFSET
 from loaders.order.permutation import key_from, subkeys
 from loaders.read.shard_reader import ShardReader
@@ -60,7 +62,7 @@ def followers_of(
     manifest: Manifest,
     wanted: Mapping[str, Parts],
     picks: Mapping[str, Pick],
-    reader_of: Callable[[Parts], ShardReader],
+    reader_of: Callable[[str, Parts], ShardReader],
     as_rows: AsRows | None,
 ) -> list["Follower"]:
     if as_rows is None:
@@ -71,7 +73,7 @@ def followers_of(
         if not isinstance(pick, Pick) or not is_list(manifest.schema.field(name).type):
             raise UsageError(f"refs[{name!r}] must be a loaders.Pick, for a list of references.")
     return [
-        Follower(manifest, name, parts, picks.get(name), reader_of(parts), as_rows)
+        Follower(manifest, name, parts, picks.get(name), reader_of(name, parts), as_rows)
         for name, parts in wanted.items()
     ]
 
@@ -102,6 +104,20 @@ class Follower:
         self.has_one_form = (
             len(datasets) < 2 and not open_ended and not any(c.varies for c in columns)
         )
+
+    @property
+    def first_few(self) -> int | None:
+        """How many of each list can ever be read, if not all."""
+        return self.pick.count if self.pick and not self.pick.random else None
+
+    def every_id(self) -> Iterator[Ints]:
+        """All that any epoch may read."""
+        for batch in self.manifest.batches():
+            column = batch[self.name]
+            if self.first_few is not None:
+                column = pc.list_slice(column, 0, max(self.first_few, 1))
+            ids = ids_in(column)
+            yield ids[ids >= 0]
 
     def targets(self, positions: Ints, key: int) -> tuple[Ints, Locations]:
         """How many references each position has, and where those are that `key` picks."""

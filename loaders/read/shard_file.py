@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 
 import pyarrow as pa
@@ -17,7 +16,6 @@ from loaders.storage.cache import Cache
 from loaders.storage.stores import Version
 
 _REBUILD = "Run `catalog build` again and remake any manifest of it, or restore the file."
-_CACHE_VERSION = 1  # Raise it whenever a format's `batches` give something else.
 
 
 @dataclass(frozen=True)
@@ -109,13 +107,13 @@ class ShardFile:
     def all_batches(self, fields: Fields = None) -> Iterator[pa.RecordBatch]:
         """The whole file in order, past the cache. Any Arrow code may be given these batches."""
         pieces = range(len(self.file.layout.pieces))
-        batches = chain.from_iterable(self._piece_batches(piece, fields) for piece in pieces)
+        batches = chain.from_iterable(self.piece_batches(piece, fields) for piece in pieces)
         for batch in (b if all(map(are_sound, b.columns)) else None for b in batches):
             if batch is None:
                 raise self.file.bad("has damaged Arrow offsets")
             yield batch
 
-    def _piece_batches(self, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
+    def piece_batches(self, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
         """A piece as its format gives it, with the row count checked."""
         first, end = [*self.file.layout.pieces, self.rows][piece : piece + 2]
         rows = 0
@@ -129,26 +127,3 @@ class ShardFile:
             raise ShardcatError(
                 f"{self.file.path} has {rows:,} rows but {by} {end - first:,}. {_REBUILD}"
             )
-
-    def open_piece(
-        self, piece: int, fields: Fields, cache: Cache
-    ) -> tuple[list[pa.RecordBatch], int, bool]:
-        """A piece's mapped batches, the cache bytes they pin, and whether it was ready to map."""
-        with objects.remembering():  # So the version of an object that is read is the one checked.
-            return self._open_piece(piece, fields, cache)
-
-    def _open_piece(
-        self, piece: int, fields: Fields, cache: Cache
-    ) -> tuple[list[pa.RecordBatch], int, bool]:
-        now, file = self.check(cache), self.file
-        if not self.cached:
-            return list(self._piece_batches(piece, fields)), 0, True
-        content = (file.path, now, self.stamp.hash, self.rows)
-        cut = (self.format_name, file.options, file.layout.pieces, piece)
-        key = storage.digest(_CACHE_VERSION, content, cut)
-        # A copy of all columns serves for any of them.
-        if fields is not None and not cache.has(key):
-            return cache.batches(
-                storage.digest(key, sorted(fields)), partial(self._piece_batches, piece, fields)
-            )
-        return cache.batches(key, partial(self._piece_batches, piece, None))

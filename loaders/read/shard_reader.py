@@ -1,6 +1,7 @@
 """The read path: a batch of locations in, the shards' columns out."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,10 +13,16 @@ from loaders.media.decoders import Decoder
 from loaders.read.local import MappedRecords
 from loaders.read.remote import RemoteRecords
 from loaders.read.route import Route, wanted_parts
-from loaders.read.source import Context, Source, SourceType
-from loaders.read.tables import CachedRecords, Tables
+from loaders.read.source import Context, Origin, Source, SourceType
+from loaders.read.tables import CachedRecords, CachedTables, MappedTables
 
-SOURCES: tuple[SourceType, ...] = (Tables, CachedRecords, MappedRecords, RemoteRecords)
+SOURCES: tuple[SourceType, ...] = (
+    MappedTables,
+    CachedTables,
+    CachedRecords,
+    MappedRecords,
+    RemoteRecords,
+)
 """The first that serves a request gets it."""
 
 
@@ -32,9 +39,10 @@ class ShardReader:
         dataset_codes: Ints,
         names: Sequence[str] | None,
         decoders: Mapping[str, Decoder],
+        user: str,
     ) -> None:
         """`dataset_codes` gives each shard's place in `datasets`, or -1 if it is never read."""
-        self._files = table = context.files
+        table = context.files
         self._routes: list[Route] = []
         self._parts: list[tuple[Ints, Ints, int | None]] = []
         """For each part: each shard's file and route, and the route that all share, if any."""
@@ -47,7 +55,9 @@ class ShardReader:
                 first = files[shards[0]]
                 format = formats.get(table.table["format"][first].as_py())
                 access = bool(table.cached[first]), bool(table.remote[first])
-                request = columns.request(format, *access, decoders)
+                share = 1.0 if columns.dataset.unscanned else sum(c.share for c in columns.columns)
+                origin = Origin((columns.dataset.name, part), files[shards], share, user)
+                request = replace(columns.request(format, *access, decoders), origin=origin)
                 source = next(kind for kind in SOURCES if kind.serves(request))(context, request)
                 routes[shards] = len(self._routes)
                 self._routes.append(Route(columns, format, source, decoders, table.entry))
@@ -60,16 +70,6 @@ class ShardReader:
             if column.kind in decoders
         )
         """Whether decoding is worth threads."""
-
-    def cached_files(self) -> Iterator[tuple[Ints, float]]:
-        """For each route through the cache: each shard's file or -1, and the share of it read."""
-        for files, routes, _ in self._parts:
-            for code in np.unique(routes[(routes >= 0) & self._files.cached[files]]).tolist():
-                route = self._routes[code]
-                wanted = route.wanted
-                is_whole = route.format.parse or wanted.dataset.unscanned
-                share = 1.0 if is_whole else sum(column.share for column in wanted.columns)
-                yield np.where(routes == code, files, -1), share
 
     def read(self, at: Locations, lazily: bool = False) -> dict[str, Found]:
         """The wanted columns that any of these rows has. See `Route.read`."""

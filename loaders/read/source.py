@@ -1,14 +1,17 @@
 """The seam for sources. A source fetches rows from files that are reached in one way."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
 from typing import Any, Protocol
 
 from loaders.arrays.columns import Found, Ints
 from loaders.formats.base import File, Format, transposed
-from loaders.manifest.file import Locations
+from loaders.manifest.file import Locations, Manifest
+from loaders.read.copies.copy import Copy
+from loaders.read.copies.holdings import Holdings
+from loaders.read.copies.reader import CopyReader
 from loaders.read.file_table import FileTable
 from loaders.storage.cache import Cache
 
@@ -23,20 +26,55 @@ def _allowed_maps() -> int:
 MOST_MAPS = _allowed_maps() // 5  # The rest is for other datasets, and for torch.
 
 
-@dataclass
 class Context:
     """What the sources of one reader share."""
 
-    files: FileTable
-    locality: tuple[int, int]
-    cache: Cache = field(default_factory=Cache)
-    sources: int = 0
-    cache_hits: int = 0
-    cache_misses: int = 0
+    def __init__(self, manifest: Manifest) -> None:
+        self.files, self.cache = FileTable.of(manifest), Cache()
+        self.holdings = Holdings(manifest, self.files, self.cache, max(64, MOST_MAPS // 2))
+        self.readers: dict[Copy, CopyReader] = {}
+        self.sources = self.cache_hits = self.cache_misses = 0
 
     @property
     def maps_each(self) -> int:
         return max(64, MOST_MAPS // max(self.sources, 1))
+
+    def take_counts(self) -> tuple[int, int]:
+        """The cache's hits and misses since they were last taken."""
+        holdings = self.holdings
+        counts = self.cache_hits, holdings.hits, self.cache_misses, holdings.misses
+        self.cache_hits -= counts[0]
+        holdings.hits -= counts[1]
+        self.cache_misses -= counts[2]
+        holdings.misses -= counts[3]
+        return counts[0] + counts[1], counts[2] + counts[3]
+
+    def copy_for(self, request: "Request") -> Copy:
+        """Requests for the same fields of the same files share one, as references often do."""
+        assert request.origin is not None
+        origin, copies = request.origin, self.holdings.copies
+        fields = None if request.whole else request.fields
+        key = origin.name, request.format.name, request.cached, request.remote, fields
+        if key not in copies:
+            copies[key] = copy = Copy(
+                self.files, self.cache, request.format, fields, origin.share, request.cached
+            )
+            self.readers[copy] = CopyReader(self.holdings, copy)
+        copies[key].serve(origin.user, origin.files)
+        return copies[key]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which files a request is for."""
+
+    name: tuple[str, str]
+    """The dataset and the part."""
+    files: Ints
+    share: float
+    """The wanted fields' part of the files' bytes."""
+    user: str
+    """The reference column that leads to them, or '' for the manifest's own rows."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +90,7 @@ class Request:
     """The files have no other fields."""
     views: frozenset[str] = frozenset()
     """The fields whose bytes may come as views of a map."""
+    origin: Origin | None = None
 
     def parsed(self, records: Sequence[bytes], files: Iterable[File]) -> dict[str, Any]:
         """The fields of records, each of which is from the file at its place."""

@@ -102,7 +102,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int | None]:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            is_held = _flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            is_held = flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if _is_at(descriptor, path):
                 try:
                     yield descriptor if is_held else None
@@ -111,11 +111,12 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int | None]:
                         path.unlink()
                 return
         finally:
-            _flock(descriptor, fcntl.LOCK_UN)  # A process forked meanwhile would keep it.
+            flock(descriptor, fcntl.LOCK_UN)  # A process forked meanwhile would keep it.
             os.close(descriptor)
 
 
-def _flock(descriptor: int, operation: int) -> bool:
+def flock(descriptor: int, operation: int) -> bool:
+    """False if the file system has no locks."""
     try:
         fcntl.flock(descriptor, operation)
     except BlockingIOError:

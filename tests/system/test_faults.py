@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from loaders import ManifestDataset, ShardcatError
+from loaders import Loader, ManifestDataset, ShardcatError
 from tests.support import (
     EVERYTHING,
     column,
@@ -122,12 +122,46 @@ def test_failed_cache_write_leaves_no_entry(cat):
     with disk_full_at(500), pytest.raises(ShardcatError, match="SHARDCAT_CACHE"):
         ManifestDataset(manifest)[0]
     first = cat.manifest(f"{EVERYTHING} WHERE shard_index = 0", "first")
-    kill_after("loaders.storage.cache._write", 1, "cache", "warm", first.path)
+    kill_after("loaders.storage.entry.write", 1, "cache", "warm", first.path)
     assert litter(cache)
 
     assert ManifestDataset(manifest)[10_000]["x"] == np.random.default_rng(0).random()
     assert litter(cache) == []
     assert ManifestDataset(manifest)[0]["x"] == np.random.default_rng(0).random()
+
+
+KILLED_WHILE_FILLING = """
+import itertools, os, loaders
+from loaders.storage import entry
+
+def doomed(*arguments, real=entry.write, calls=itertools.count()):
+    size = real(*arguments)
+    return size if next(calls) < 3 else os.kill(os.getpid(), 9)
+
+entry.write = doomed
+list(loaders.Loader(loaders.ManifestDataset("m"), 500, shuffle=True))
+"""
+
+
+@pytest.mark.parametrize("limit", [10_000_000, 400_000])
+def test_filling_that_is_killed_or_finds_the_disk_full(cat, monkeypatch, limit):
+    for shard in range(16):
+        write_parquet(f"data/{shard:02}.parquet", {"n": np.arange(5000) + 5000 * shard})
+    cat.build("data")
+    manifest, cache = cat.manifest(EVERYTHING, "m"), os.environ["SHARDCAT_CACHE"]
+    monkeypatch.setenv("SHARDCAT_CACHE_LIMIT", str(limit))
+
+    assert run_python("-c", KILLED_WHILE_FILLING).status == -signal.SIGKILL
+    assert litter(cache)
+    loader, seen = Loader(ManifestDataset(manifest), 500, shuffle=True), []
+    with disk_full_at(5000), pytest.raises(ShardcatError, match="SHARDCAT_CACHE"):
+        for batch in loader:
+            seen += batch["n"].tolist()
+    seen += [n for batch in loader for n in batch["n"].tolist()]
+
+    assert sorted(seen) == list(range(80_000))
+    assert litter(cache) == []
+    assert cat.cache("status")["bytes"] <= limit
 
 
 @pytest.mark.parametrize("room", [100, 300_000])

@@ -183,6 +183,7 @@ FORMAT = Format(
     options=("columns", "base64"),
     cut=header_cut,
     scan=scan,
+    streams=True,
     batches=batches,
     mirror=lambda subset: subset.as_file(_write),
 )

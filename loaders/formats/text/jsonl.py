@@ -4,7 +4,7 @@ Each object is a row. Any other value is a row with the single field `value`.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -18,9 +18,10 @@ from loaders.errors import RowError, reason
 from loaders.formats.base import Chunk, Fields, File, Format, Subset, record_batch, transposed
 from loaders.formats.compression import split_name
 from loaders.formats.text import json_decode
-from loaders.formats.text.lines import Lines, first_text, open_utf8, read_lines
+from loaders.formats.text.lines import Lines, first_text, lines_in, open_utf8, peek, read_lines
 
 _ARRAY_ROWS = 4096
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -56,6 +57,19 @@ def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
     return value if type(value) is dict else {"value": value}
 
 
+def narrow(records: list[bytes], fields: Collection[str]) -> list[bytes]:
+    """The values keep their text. What only Python's reader takes, or none does, stays as it is."""
+
+    def narrowed(record: bytes) -> bytes:
+        try:
+            values = _split_object(record)
+        except (ValueError, RecursionError):
+            return record
+        return msgspec.json.encode({name: values[name] for name in fields if name in values})
+
+    return list(map(narrowed, records))
+
+
 def _explain(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg} at character {error.pos + 1}"
@@ -64,6 +78,11 @@ def _explain(error: ValueError) -> str:
 
 def _records(file: File) -> Iterator[tuple[str, Lines]]:
     """The rows' texts, with the word for what their numbers count."""
+    with open_utf8(file) as (stream, offset):
+        if peek(stream).lstrip().startswith(b"{"):  # Most files, which are then fetched only once.
+            for lines in lines_in(file, stream, offset):
+                yield "line", lines.without_blanks()
+            return
     if (items := _array_items(file)) is not None:
         file.layout.cached = True
         for start in range(0, len(items), _ARRAY_ROWS):
@@ -124,8 +143,10 @@ FORMAT = Format(
     minor_suffixes=(".json",),
     guess=lambda path, head: head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")),
     scan=scan,
+    streams=True,
     batches=batches,
     parse=parse,
+    narrow=narrow,
     by_offset=True,
     mirror=lambda subset: subset.as_file(_write),
 )

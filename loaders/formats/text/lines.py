@@ -46,7 +46,7 @@ def open_utf8(file: File) -> Iterator[tuple[BinaryIO, int]]:
     The layout is marked as cached unless offsets in the stream are offsets in the file.
     """
     with compression.open_stream(file.path) as stream:
-        head = _peek(stream)[:256]
+        head = peek(stream)[:256]
         marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
         utf16 = head.startswith(marks) and not head.startswith(codecs.BOM_UTF32_LE)
         # Zero bytes are valid UTF-8, so wider encodings would pass for it.
@@ -55,7 +55,7 @@ def open_utf8(file: File) -> Iterator[tuple[BinaryIO, int]]:
                 "is not UTF-8; it may be UTF-16 with no byte-order mark, UTF-32, or no text",
                 "Save the file as UTF-8.",
             )
-        file.layout.cached |= utf16 or compression.is_compressed(file.path)
+        file.layout.cached |= utf16 or not stream.seekable()
         if utf16:
             recoded = pa.transcoding_input_stream(pa.input_stream(stream), "utf-16", "utf-8")
             yield io.BufferedReader(recoded), 0
@@ -64,26 +64,30 @@ def open_utf8(file: File) -> Iterator[tuple[BinaryIO, int]]:
 
 
 def read_lines(file: File) -> Iterator[Lines]:
+    with open_utf8(file) as (stream, offset):
+        yield from lines_in(file, stream, offset)
+
+
+def lines_in(file: File, stream: BinaryIO, offset: int) -> Iterator[Lines]:
     """Lines end with LF or CRLF, or all with CR. The last one needs no ending."""
     longest = settings.LINE.value
-    with open_utf8(file) as (stream, offset):
-        number = 1
-        for block in _blocks(stream, longest + 2):
-            data = np.frombuffer(block, np.uint8)
-            ends = np.flatnonzero(data == 10)
-            if block[-1] != 10:
-                ends = np.append(ends, len(block))
-            starts = np.concatenate([[0], ends[:-1] + 1])
-            ends -= (data[ends - 1] == 13) & (ends > starts)
-            lengths = ends - starts
-            if lengths.max() > longest:
-                raise settings.LINE.refusal(f"{file.path} line {number + int(lengths.argmax()):,}")
-            kept = np.flatnonzero(lengths)
-            spans = zip(starts[kept].tolist(), ends[kept].tolist(), strict=True)
-            texts = [block[start:end] for start, end in spans]
-            yield Lines(texts, starts[kept] + offset, lengths[kept], kept + number)
-            offset += len(block)
-            number += len(ends)
+    number = 1
+    for block in _blocks(stream, longest + 2):
+        data = np.frombuffer(block, np.uint8)
+        ends = np.flatnonzero(data == 10)
+        if block[-1] != 10:
+            ends = np.append(ends, len(block))
+        starts = np.concatenate([[0], ends[:-1] + 1])
+        ends -= (data[ends - 1] == 13) & (ends > starts)
+        lengths = ends - starts
+        if lengths.max() > longest:
+            raise settings.LINE.refusal(f"{file.path} line {number + int(lengths.argmax()):,}")
+        kept = np.flatnonzero(lengths)
+        spans = zip(starts[kept].tolist(), ends[kept].tolist(), strict=True)
+        texts = [block[start:end] for start, end in spans]
+        yield Lines(texts, starts[kept] + offset, lengths[kept], kept + number)
+        offset += len(block)
+        number += len(ends)
 
 
 def _blocks(stream: BinaryIO, most: int) -> Iterator[bytes]:
@@ -100,12 +104,12 @@ def _blocks(stream: BinaryIO, most: int) -> Iterator[bytes]:
 
 def _through_cr(stream: BinaryIO, most: int) -> bytes:
     line = bytearray()
-    while len(line) < most and not line.endswith(b"\r") and (ahead := _peek(stream)):
+    while len(line) < most and not line.endswith(b"\r") and (ahead := peek(stream)):
         line += stream.read(ahead.find(b"\r") + 1 or len(ahead))
     return bytes(line)
 
 
-def _peek(stream: BinaryIO) -> bytes:
+def peek(stream: BinaryIO) -> bytes:
     return cast(io.BufferedReader, stream).peek()
 
 

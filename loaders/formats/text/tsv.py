@@ -222,6 +222,7 @@ FORMAT = Format(
     options=("columns", "base64"),
     cut=header_cut,
     scan=scan,
+    streams=True,
     batches=batches,
     parse=parse,
     by_offset=True,

@@ -26,7 +26,7 @@ class Blocks:
 
 class BlockShuffler:
     def __init__(self, rule: Blocks, inputs: Inputs, groups: Groups) -> None:
-        self.sizes, self.locality = groups.sizes, (rule.rows, rule.rows * rule.window)
+        self.sizes = groups.sizes
         self.strata = strata_index(inputs.manifest, groups.column)
         self._rule, self._inputs, self._groups = rule, inputs, groups
 

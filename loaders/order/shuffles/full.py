@@ -8,7 +8,7 @@ from loaders.order.seams import Inputs
 
 class FullShuffler:
     def __init__(self, rule: bool, inputs: Inputs, groups: Groups) -> None:
-        self.sizes, self.locality = groups.sizes, (1, 1)
+        self.sizes = groups.sizes
         self.strata = strata_index(inputs.manifest, groups.column)
         self._inputs, self._groups = inputs, groups
 

@@ -18,7 +18,7 @@ class Shards:
 
 class ShardShuffler:
     def __init__(self, rule: Shards, inputs: Inputs, groups: Groups) -> None:
-        self.sizes, self.locality = groups.sizes, (len(inputs.manifest), 1)
+        self.sizes = groups.sizes
         self.strata = strata_index(inputs.manifest, groups.column, by_shard=True)
         self._inputs, self._groups = inputs, groups
         self._runs = Memo(self._make_runs)

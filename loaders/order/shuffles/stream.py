@@ -49,8 +49,6 @@ class StreamShuffler:
         self.sizes, self.strata = groups.sizes, strata_index(inputs.manifest, groups.column)
         self._rule, self._inputs, self._groups = rule, inputs, groups
         self._pieces = PieceIndex(inputs.manifest, self.strata, groups)
-        run = len(inputs.manifest) // len(self._pieces.starts)
-        self.locality = run, min(run * rule.window * rule.lanes, len(inputs.manifest))
         self._lanes, self._line = Memo(self._make_lanes), Memo(self._make_line)
 
     def _make_lanes(self) -> Lanes:

@@ -7,7 +7,7 @@ from loaders.order.seams import Inputs
 
 class Unshuffled:
     def __init__(self, rule: bool, inputs: Inputs, groups: Groups) -> None:
-        self.sizes, self.locality = groups.sizes, (len(inputs.manifest), 1)
+        self.sizes = groups.sizes
         self.strata = strata_index(inputs.manifest, groups.column)
         self._groups = groups
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from loaders import Loader, ShardcatError
-from loaders.feed import lookahead
-from loaders.read import recheck, threads
+from loaders.feed import lookahead, threads
+from loaders.read import recheck
 from tests.support import (
     EVERYTHING,
     dataset_of,

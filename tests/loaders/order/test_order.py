@@ -13,11 +13,10 @@ from loaders import (
     GroupBy,
     Loader,
     ManifestDataset,
-    ShardcatError,
     Shards,
 )
 from loaders.order.permutation import permute, subkeys
-from tests.support import chi_squared, dataset_of, write_parquet
+from tests.support import chi_squared
 from tests.support.loading import (
     SHUFFLES,
     STAGED_SHARDS,
@@ -137,20 +136,6 @@ def test_blocks_are_read_a_window_at_a_time(rows, window):
             left[at // rows] -= 1
             begun.add(at // rows)
             assert sum(left[block] > 0 for block in begun) <= window
-
-
-@pytest.mark.parametrize("kind", [Loader, BatchSampler])
-def test_shuffle_that_would_thrash_the_cache_is_refused(cat, monkeypatch, kind):
-    for shard in range(2):
-        write_parquet(f"data/s{shard}.parquet", {"text": [f"{n:0500}" for n in range(100)]})
-    cat.build("data")
-    kind(dataset_of(cat), 8, shuffle=True)
-    monkeypatch.setenv("SHARDCAT_CACHE_LIMIT", "500")
-    dataset = dataset_of(cat)
-
-    with pytest.raises(ShardcatError, match=r"Blocks.*export"):
-        kind(dataset, 8, shuffle=True)
-    assert len(list(kind(dataset, 50, shuffle=Blocks(50, 1)))) == 4
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""Say what an order costs where the cache cannot hold its rows, and refuse the worst."""
+
+import logging
+import math
+
+import numpy as np
+
+from loaders.errors import ShardcatError
+from loaders.order.rules import Stream
+from loaders.read.copies.holdings import Holdings
+from loaders.read.copies.stretch import Stretch
+from loaders.settings import PASSES
+from loaders.units import show_size
+
+log = logging.getLogger("shardcat")
+
+SHARE = 0.49
+"""Of the cache's room, for one stretch. The next is filled while it is read."""
+
+
+def refuse_global_shuffle(holdings: Holdings, machine_share: float) -> None:
+    """`machine_share` is the part of each global batch that this machine reads."""
+    if not holdings.active or holdings.most_bytes() <= (limit := holdings.cache.limit):
+        return
+    if (needed := holdings.needed_bytes()) <= limit or not holdings.pass_bytes:
+        return
+    turns = math.ceil(machine_share * needed / (SHARE * max(limit, 1)))
+    each = [holdings.whole(copy, by_piece=True).parts for copy in holdings.active]
+    # The chance that a stretch reads any row of a piece.
+    decoded = sum(p.cost @ (1 - np.power(1 - machine_share / turns, p.wanted)) for p in each)
+    if (passes := turns * decoded / holdings.pass_bytes) > PASSES.value + 1e-6:
+        raise ShardcatError(
+            f"A global shuffle is refused. {_cost(holdings, limit, passes)} "
+            f"{_remedy(holdings, True, machine_share)}"
+        )
+
+
+class Costs:
+    """One line at the start, and one more if the order proves to cost too much."""
+
+    def __init__(self, holdings: Holdings, shuffle: object, machine_share: float) -> None:
+        self._holdings, self._shuffle, self._machine_share = holdings, shuffle, machine_share
+        self._has_spoken = self._has_warned = False
+        self._epoch, self._passes = -1, 0.0
+
+    def note(self, stretch: Stretch | None, epoch: int, room: int) -> None:
+        holdings = self._holdings
+        if holdings.needed_bytes() <= room or not holdings.pass_bytes or self._has_warned:
+            return
+        if epoch != self._epoch:
+            self._epoch, self._passes = epoch, 0.0
+        self._passes += stretch.decoded / holdings.pass_bytes if stretch else math.inf
+        passes = max(self._passes, stretch.passes if stretch and not self._has_spoken else 0)
+        if passes > PASSES.value:
+            self._has_warned = True
+            remedy = _remedy(holdings, self._shuffle, self._machine_share)
+            log.warning("%s %s", _cost(holdings, room, passes, self._has_spoken), remedy)
+        elif not self._has_spoken:
+            log.warning("%s", _cost(holdings, room, passes))
+        self._has_spoken = True
+
+
+def _cost(holdings: Holdings, room: int, passes: float, so_far: bool = False) -> str:
+    limit = holdings.cache.limit
+    has = f"the limit is {show_size(limit)}"
+    if room < 0.9 * limit:
+        has = f"indexes and other readers leave {show_size(room)} of {show_size(limit)}"
+    if passes == math.inf:
+        effect = "not one batch has room, and each decodes its shards anew"
+    else:
+        amount = f"{passes:,.0f}" if passes >= 10 else f"{passes:.2g}"
+        effect = (
+            f"an epoch takes {'more than' if so_far else 'about'} {amount} "
+            f"pass{'' if amount == '1' else 'es'} of decoding on this machine "
+            f"({show_size(int(passes * holdings.pass_bytes))})"
+        )
+    needed = show_size(holdings.needed_bytes())
+    return f"{holdings.manifest.path} needs about {needed} of cache and {has}, so {effect}."
+
+
+def _remedy(holdings: Holdings, shuffle: object, machine_share: float) -> str:
+    enough = 1.1 * machine_share * holdings.needed_bytes() / (SHARE * PASSES.value)
+    limit = f" to {show_size(int(enough))} or more" if enough > holdings.cache.limit else ""
+    if any(user for copy in holdings.active for user in copy.users):
+        order = "References are read at random in any order, so"
+    elif isinstance(shuffle, Stream):
+        order = "Give Stream a smaller window, or"
+    else:
+        order = "Pass shuffle=loaders.Stream(), which decodes each shard once, or"
+    return (
+        f"{order} raise SHARDCAT_CACHE_LIMIT{limit}, or run `catalog export --as arrow` and "
+        f"build from that. To accept more than {PASSES.value:,} passes, raise {PASSES.variable}."
+    )

@@ -1,0 +1,109 @@
+"""What is copied of some files that are alike: which fields, how large, and how to decode them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from loaders import storage
+from loaders.arrays.columns import Array, Ints
+from loaders.arrays.offsets import are_sound
+from loaders.arrays.subset import taken
+from loaders.formats.base import Format, record_batch
+from loaders.read.file_table import FileTable
+from loaders.storage import objects
+from loaders.storage.cache import Cache
+
+_VERSION = 2  # Raise it whenever a format's `batches` give something else.
+_WORTH_NARROWING = 0.8
+
+
+class Copy:
+    def __init__(
+        self,
+        table: FileTable,
+        cache: Cache,
+        format: Format,
+        fields: frozenset[str] | None,
+        share: float,
+        is_decoded: bool,
+    ) -> None:
+        """`fields` of None is all of them, and `share` is their part of a file's bytes."""
+        if format.parse and not (format.narrow and share < _WORTH_NARROWING):
+            fields = None
+        self.table, self.cache, self._format, self.fields = table, cache, format, fields
+        self._share = 1.0 if fields is None else share
+        self.is_decoded = is_decoded
+        """False for files that could be read in place, were they not too many to map."""
+        self.files: Ints = np.zeros(0, np.int64)
+        self.users: tuple[str, ...] = ()
+        """The reference columns whose rows are read from it, and '' for the manifest's own."""
+        self.scale = 1.0
+        """How much larger than estimated its rows have turned out."""
+        self._seen = np.zeros(2)
+        self._checked: set[int] = set()
+
+    def serve(self, user: str, files: Ints) -> None:
+        self.files, self.users = np.union1d(self.files, files), tuple(sorted({*self.users, user}))
+
+    @cached_property
+    def file_of(self) -> Ints:
+        """For each shard, its file of this copy, or -1."""
+        found = np.full(self.table.shard_count, -1)
+        found[self.table.shard_of[self.files]] = self.files
+        return found
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """The most that decoding one file may take on disk besides its entry."""
+        if self._format.streams or not self.is_decoded:
+            return 0
+        return int((self.table.sizes + self.table.cache_bytes)[self.files].max())
+
+    def row_bytes(self, files: Ints) -> Array:
+        """The estimate for a row of each file, before `scale`."""
+        table = self.table
+        sizes = table.cache_bytes[files] if self.is_decoded else table.sizes[files]
+        found: Array = self._share * sizes / np.maximum(table.rows[files], 1)
+        return found
+
+    def learn(self, actual: float, estimated: float) -> None:
+        self._seen += actual, estimated
+        if self._seen[1]:
+            self.scale = float(self._seen[0] / self._seen[1])
+
+    def forget(self) -> None:
+        """Let what is learned from now on outweigh the past, as rows may change along an order."""
+        self._seen /= 8
+
+    def name(self, file: int) -> str:
+        """Differs for files whose pieces may differ. It takes no look at the file."""
+        return storage.digest(_VERSION, self.table.identity(file))
+
+    def check(self, file: int) -> None:
+        """Refuse a file that has changed, even though its copy would do."""
+        if file not in self._checked:
+            self.table.check(file, self.cache)
+            self._checked.add(file)
+
+    def decode(self, file: int, piece: int, rows: Ints | None) -> Iterator[pa.RecordBatch]:
+        """These sorted rows of a piece, counted from the file's start, or all of its rows."""
+        entry = self.table.entry(file)
+        start = entry.file.layout.pieces[piece]
+        with objects.remembering():  # So the version of an object that is read is the one checked.
+            entry.check(self.cache)
+            self._checked.add(file)
+            # To the end in any case: only there are the row count and a stream's checksum known.
+            for batch in entry.piece_batches(piece, None if self._format.parse else self.fields):
+                end = start + batch.num_rows
+                if rows is not None:
+                    if not all(map(are_sound, batch.columns)):
+                        del batch  # A traceback that printed it could crash.
+                        raise entry.file.bad("has damaged Arrow offsets")
+                    first, last = rows.searchsorted([start, end])
+                    batch = taken(batch, rows[first:last] - start)
+                if self._format.narrow and self.fields is not None:
+                    batch = record_batch(self._format.narrow(batch[0].to_pylist(), self.fields))
+                start = end
+                yield batch
