@@ -11,7 +11,7 @@ from benchmarks.harness import CORES, HOME, on_cores
 NAMES = (
     *("getitems", "text", "tokens", "tiles", "protein", "cold", "release"),
     *("shards", "many_datasets", "selecting", "selecting_large"),
-    *("ordering", "inspecting", "remote", "latency"),
+    *("ordering", "inspecting", "remote", "latency", "cache", "many_shards"),
 )
 
 
