@@ -1,18 +1,24 @@
 """Work over shards on a Ray cluster. Every node needs shardcat, and access to the shards."""
 
+import math
 import os
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
+from catalog.jobs.progress import log
 from loaders.errors import ShardcatError, UsageError, reason
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _RETRIES = 3
+_SECONDS_BETWEEN_LOOKS = 1
+_FINEST_GPU_SHARE = 0.0001
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,11 @@ def cluster_or_workers(
 ) -> Cluster | int | None:
     if ray is None and gpus:
         raise UsageError("--gpus asks a Ray cluster for GPUs. For this machine's, use --workers 1.")
-    if gpus < 0:
-        raise UsageError(f"--gpus is {gpus}. Give the GPUs for each task, such as 1 or 0.5.")
+    if not (gpus == 0 or _FINEST_GPU_SHARE <= gpus < 1 or (gpus >= 1 and gpus % 1 == 0)):
+        raise UsageError(
+            f"--gpus is {gpus:g}. Give whole GPUs for each task, such as 2, or a share of one, "
+            "such as 0.5."
+        )
     if workers is not None and workers < 1:
         raise UsageError(f"workers is {workers}. Give 1 or more; 1 runs in this process.")
     return workers if ray is None else Cluster(ray, workers, gpus)
@@ -49,15 +58,14 @@ def map_on_cluster(
         limits = {
             name: value for name, value in os.environ.items() if name.startswith("SHARDCAT_MAX_")
         }
-        resources = ray.cluster_resources()
-        if cluster.gpus > resources.get("GPU", 0):
-            raise ShardcatError(f"The cluster at {cluster.address} has too few GPUs. Lower --gpus.")
-        for task in tasks:
-            running.append(remote.remote(work, task, limits))
-            if len(running) >= (cluster.workers or max(4, 3 * int(resources.get("CPU", 1)))):
+        capacity, waiting = _Capacity(ray, cluster), iter(tasks)
+        while True:
+            for task in islice(waiting, max(capacity.tasks() - len(running), 0)):
+                running.append(remote.remote(work, task, limits))
+            if not running:
+                return
+            if ray.wait([running[0]], timeout=_SECONDS_BETWEEN_LOOKS)[0]:
                 yield _unwrapped(ray.get(running.popleft()))
-        while running:
-            yield _unwrapped(ray.get(running.popleft()))
     except ray.exceptions.RayError as error:
         raise ShardcatError(
             f"Ray failed to run a task: {reason(getattr(error, 'cause', error))}. Finished shards "
@@ -68,6 +76,48 @@ def map_on_cluster(
             ray.cancel(reference)
         if is_ours:
             ray.shutdown()
+
+
+class _Capacity:
+    """How many tasks to keep in flight, as nodes come and go.
+
+    It is more than can run, and the ones that wait are what makes an autoscaler add nodes.
+    """
+
+    def __init__(self, ray: Any, cluster: Cluster) -> None:
+        self._ray, self._cluster = ray, cluster
+        self._tasks, self._looked, self._had_room = 0, -math.inf, True
+        if cluster.gpus:
+            nodes = [*self._nodes(), *_node_types(ray)]
+            most = max((node.get("GPU", 0) for node in nodes if node.get("CPU")), default=0)
+            if cluster.gpus > most:
+                raise ShardcatError(
+                    f"The cluster at {cluster.address} has too few GPUs: a task runs on one node, "
+                    f"and the largest has {most:g}. Lower --gpus from {cluster.gpus:g}."
+                )
+
+    def tasks(self) -> int:
+        if time.monotonic() - self._looked >= _SECONDS_BETWEEN_LOOKS:
+            nodes, gpus = self._nodes(), self._cluster.gpus
+            has_room = any(node.get("CPU") and node.get("GPU", 0) >= gpus for node in nodes)
+            if self._had_room and not has_room:
+                needs = f"a CPU and --gpus {gpus:g}" if gpus else "a CPU"
+                log.warning("No Ray node has room for a task (%s). Waiting for one to join.", needs)
+            self._tasks = max(4, 3 * int(sum(node.get("CPU", 0) for node in nodes)))
+            self._looked, self._had_room = time.monotonic(), has_room
+        return self._cluster.workers or self._tasks
+
+    def _nodes(self) -> list[Mapping[str, float]]:
+        return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+
+
+def _node_types(ray: Any) -> list[Mapping[str, float]]:
+    """The resources of the nodes that the autoscaler may start, where Ray tells."""
+    try:
+        groups = ray._private.state.state.get_cluster_config().node_group_configs
+    except Exception:  # There is no autoscaler, or this Ray keeps them elsewhere.
+        return []
+    return [dict(group.resources) for group in groups if group.max_count]
 
 
 def _connect(address: str) -> tuple[Any, bool]:
