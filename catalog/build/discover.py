@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from catalog.build.targets import Target
 from catalog.jobs.progress import log
 from loaders import formats, storage
-from loaders.errors import ShardcatError, listed
+from loaders.errors import ShardcatError, UnreadableError, listed
 from loaders.formats.compression import split_name
 from loaders.storage import paths as urls
 from loaders.units import plural
@@ -64,7 +64,9 @@ def _is_note(path: str) -> bool:
 def _has_known_content(path: str) -> bool:
     try:
         return bool(formats.detect(path))
-    except (ShardcatError, OSError):
+    except (ShardcatError, OSError) as error:
+        if urls.is_url(path) and isinstance(error, OSError | UnreadableError):
+            raise  # A store's failure says nothing of what the file is.
         return False
 
 

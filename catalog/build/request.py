@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from catalog.build import revisions
 from catalog.build.scan import Place
 from catalog.build.targets import Target, is_inside
 from catalog.db.records import Dataset, Pattern, Settings
@@ -72,6 +73,14 @@ class Request:
     def dataset_name(self) -> str:
         return self.name or os.path.basename(self.root) or "data"
 
+    def pinned(self) -> "Request":
+        """The same, with a commit in each URL on the hub, but not in the dataset's name."""
+        if not (pins := revisions.pin([*self.paths, *self.sidecars.values()])):
+            return self
+        paths = [pins.get(target, target) for target in self.paths]
+        sidecars = {part: pins.get(target, target) for part, target in self.sidecars.items()}
+        return replace(self, name=self.dataset_name, paths=paths, sidecars=sidecars)
+
 
 def target_of(dataset: Dataset, pattern: Pattern) -> Target:
     return Target(dataset.path(pattern.root, pattern.path), pattern.glob)
@@ -111,6 +120,7 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
     before = dataset.settings
     # Only roots that hold shards may hold more: a shard's name must not depend on a sidecar's root.
     shard_roots = {name, *(pattern.root for pattern in before.paths)}
+    dataset.roots = revisions.follow(dataset.roots, shard_roots, request.paths)
     paths = [_pattern(dataset, t, name, shard_roots, taken) for t in _new_paths(request, dataset)]
     sidecars = {
         part: _pattern(dataset, target, f"{name}.{part}", shard_roots, taken)

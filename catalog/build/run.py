@@ -56,6 +56,7 @@ class _Before:
 def build(db: Path, request: Request) -> BuildReport:
     with ExitStack() as stack:
         with objects.remembering(), reading(listed(request.paths, 1) or str(db), "shards"):
+            request = request.pinned()
             for target in (*request.paths, *request.sidecars.values()):
                 if not storage.exists(target.base):
                     raise ShardcatError(f"{target} does not exist. Check the path.")

@@ -31,9 +31,8 @@ class Target:
     def parse(cls, given: str | os.PathLike[str]) -> "Target":
         path = os.path.expanduser(given).removeprefix("file://")
         if urls.is_url(path):
-            parts = urls.absolute(path).split("/")
-            at = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-            return cls("/".join(parts[:at]), "/".join(parts[at:]))
+            with storage.reading(url := urls.absolute(path), "shards"), objects.remembering():
+                return cls._parse_url(url, "//" in urls.split_url(path)[1].rstrip("/"))
         if os.path.exists(path) or not glob.has_magic(path):
             return cls(os.path.abspath(path))
         parts = path.split(os.sep)
@@ -44,6 +43,20 @@ class Target:
         )
         base = os.sep.join(parts[:at]) or (os.sep if at else ".")
         return cls(os.path.abspath(base), os.sep.join(parts[at:]))
+
+    @classmethod
+    def _parse_url(cls, url: str, had_empty_part: bool) -> "Target":
+        home, key = urls.split_url(url)
+        parts = [home, *filter(None, key.split("/"))]
+        patterns = (at for at in range(1, len(parts)) if _is_pattern(parts[: at + 1]))
+        at = next(patterns, len(parts))
+        target = cls("/".join(parts[:at]), "/".join(parts[at:]))
+        if had_empty_part and not storage.exists(target.base):
+            raise ShardcatError(
+                f"{target} does not exist. '//' in the path was taken as '/': a key that really "
+                "has '//' cannot be read, so rename it."
+            )
+        return target
 
     def __str__(self) -> str:
         return os.path.join(self.base, self.glob) if self.glob else self.base
@@ -65,6 +78,18 @@ class Target:
             if not any(map(_NOT_DATA.fullmatch, match.split(os.sep))):
                 found += _walk(path, seen) if os.path.isdir(path) else [path]
         return list(dict.fromkeys(found))
+
+
+def _is_pattern(parts: list[str]) -> bool:
+    """Whether a URL's last part is a glob. As on a disk, `s[1].jsonl` is not if it exists."""
+    if not glob.has_magic(parts[-1]):
+        return False
+    if {"*", "?"} & set(parts[-1]):  # It would match itself.
+        return True
+    try:
+        return not storage.exists("/".join(parts))
+    except PermissionError:
+        return True
 
 
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:
@@ -123,7 +148,9 @@ def _saved_files(folder: str) -> list[str] | None:
         with storage.open_file(os.path.join(folder, "state.json")) as file:
             state = json.load(file)
         names = [entry["filename"] for entry in state["_data_files"]]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if isinstance(error, OSError) and urls.is_url(folder):
+            raise  # It was listed, and to go on would index the stale caches too.
         return None
     if state.get("_indices_data_files"):
         raise ShardcatError(

@@ -5,6 +5,7 @@ import math
 import pickle
 import shutil
 import signal
+import threading
 import traceback
 import weakref
 from collections import deque
@@ -24,6 +25,7 @@ from loaders.feed.threads import Workers
 from loaders.order.plan import Step
 
 _PIPE_BYTES = 256 << 10
+_STOP_SECONDS = 1
 _TASKS_EACH = 2
 # A worker may be filling a block for each of its tasks while the loader copies from one more.
 _BLOCKS_EACH = _TASKS_EACH + 1
@@ -96,8 +98,15 @@ class Processes(Workers):
         running: Any = self._loader._iterator
         self._loader._iterator = None
         self._blocks.clear()
-        if running is not None:
-            running._shutdown_workers()
+        if running is None:
+            return
+        # torch would wait five seconds for each worker that is riding out a store's outage.
+        hurry = threading.Timer(_STOP_SECONDS, lambda: [w.terminate() for w in running._workers])
+        if self._maker.is_remote:
+            with suppress(RuntimeError):  # No thread starts as the interpreter exits.
+                hurry.start()
+        running._shutdown_workers()
+        hurry.cancel()
 
 
 class _Feed:

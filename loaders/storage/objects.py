@@ -1,18 +1,17 @@
 """Objects as files: looked up, listed, read by range, or fetched whole."""
 
-import asyncio
 import errno
 import io
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, BinaryIO
 
 from loaders.storage.paths import split_url
-from loaders.storage.stores import Version, as_os_error, call, store_at
+from loaders.storage.stores import Store, Version, call, call_many
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
@@ -41,10 +40,22 @@ def head(url: str) -> Version:
             )
         except FileNotFoundError:
             known[url] = None
+        except PermissionError:
+            # Those who may list only some prefixes get 403, not 404, for a key that is not there.
+            if not _is_folder(url):
+                raise
+            known[url] = None
     version: Version | None = known[url]
     if version is None:
         raise FileNotFoundError(errno.ENOENT, "no such object", url)
     return version
+
+
+def _is_folder(url: str) -> bool:
+    try:
+        return bool(below(url))
+    except PermissionError:
+        return False
 
 
 def below(folder: str) -> list[str]:
@@ -53,7 +64,7 @@ def below(folder: str) -> list[str]:
     known = {} if known is None else known
     if f"{folder}/" not in known:
         try:
-            found = call(folder, lambda store, key: list(store.list(key)))
+            found = call(folder, lambda store, key: store.list(key))
         except FileNotFoundError:
             found = []
         objects = {f"{home}/{key}": version for key, version in found}
@@ -80,39 +91,28 @@ def get(url: str, version: Version, start: int, end: int) -> bytes:
 
 
 def _get(url: str, version: Version, start: int, end: int) -> bytes:
-    content = call(url, lambda store, key: store.get(key, start, end, version.tag))
-    if len(content) != end - start:
-        raise OSError(errno.EIO, "the server sent only part of a range", url)
-    return content
+    return call(url, partial(_range, version, start, end))
 
 
 def get_many(
     wanted: Sequence[tuple[str, Version, int, int]], at_once: int
 ) -> list[bytes | OSError]:
     """For each (URL, version, start, end), what `get` returns or raises."""
-    found: list[bytes | OSError] = [b""] * len(wanted)
-    places = {url: split_url(url) for url in {url for url, *_ in wanted}}
-    stores = {home: store_at(home) for home in {home for home, _ in places.values()}}
-    queue = enumerate(wanted)
+    calls = [(url, partial(_range, version, start, end)) for url, version, start, end in wanted]
+    return call_many(calls, at_once)
 
-    async def lane() -> None:
-        for index, (url, version, start, end) in queue:
-            (home, key), end = places[url], min(end, version.size)
-            if start >= end:
-                continue
-            try:
-                found[index] = content = await stores[home].get_async(key, start, end, version.tag)
-                if len(content) != end - start:
-                    found[index] = OSError(errno.EIO, "the server sent only part of a range", url)
-            except Exception as error:
-                found[index] = as_os_error(error, url)
 
-    async def lanes() -> None:
-        await asyncio.gather(*(lane() for _ in range(min(at_once, len(wanted)))))
+def _range(version: Version, start: int, end: int, store: Store, key: str) -> bytes:
+    end = min(end, version.size)
+    content = store.get(key, start, end, version) if start < end else b""
+    if len(content) != max(end - start, 0):
+        raise OSError(errno.EIO, "the server sent only part of a range")
+    return content
 
-    with ThreadPoolExecutor(1) as thread:  # The caller's may be running a loop already.
-        thread.submit(asyncio.run, lanes()).result()
-    return found
+
+def pinned(url: str) -> str:
+    """The URL of what this one holds now: on the hub, it names a commit."""
+    return f"{split_url(url)[0]}/{call(url, lambda store, key: store.pinned(key))}".rstrip("/")
 
 
 class RangeFile(io.RawIOBase):
@@ -153,12 +153,12 @@ def download(url: str, folder: os.PathLike[str]) -> BinaryIO:
     """A whole copy in a file with no name, so that no part of one can be left behind."""
     version, copy = head(url), tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def fetch(start: int) -> None:
-        content = get(url, version, start, start + _PART_BYTES)
+    def fetch(start: int, store: Store, key: str) -> None:
+        content = _range(version, start, start + _PART_BYTES, store, key)
         if os.pwrite(copy.fileno(), content, start) != len(content):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(folder))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    starts = range(0, version.size, _PART_BYTES)
-    with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
-        list((pool.map if len(starts) > 1 else map)(fetch, starts))
+    parts = [(url, partial(fetch, start)) for start in range(0, version.size, _PART_BYTES)]
+    for failure in filter(None, call_many(parts, _PARTS_AT_ONCE, needs_all=True)):
+        raise failure
     return copy

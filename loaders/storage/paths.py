@@ -8,6 +8,10 @@ from collections.abc import Sequence
 from loaders.errors import UsageError
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*://[^/]*)(.*)", re.DOTALL)
+HUB_URL = re.compile(
+    r"^(?P<name>hf://(?!buckets/)(?:(?P<kind>datasets|spaces|models)/)?+(?P<repo>[^/@]+/[^/@]+))"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?P<path>/.*|)$"
+)
 
 
 def is_url(path: str) -> bool:

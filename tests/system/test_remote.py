@@ -13,7 +13,7 @@ import torch
 import loaders
 from benchmarks.proxy import KEY_ID, SECRET, environment, new_folder, proxy_to, upload
 from catalog import Catalog, ShardcatError
-from loaders.storage import objects, stores
+from loaders.storage import objects
 from tests.support import (
     EVERYTHING,
     column,
@@ -293,8 +293,7 @@ def test_no_credential_is_recorded_or_shown(cat, s3, tars, monkeypatch):
 
 def test_without_credentials_no_client_is_made(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(stores, "_ObStore", None)
-    monkeypatch.setattr(stores, "_ArrowStore", None)
+    monkeypatch.setattr("loaders.storage.stores.bucket.connect", None)
 
     assert "no credentials for s3://shardcat" in run("build", "s3://shardcat/data").failed()
 
