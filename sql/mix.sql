@@ -1,40 +1,30 @@
 -- Interleave components. Each one is laid along a clock, at a speed that its weight sets, and the
 -- rows are sorted by their time. With whole weights by rows, each tick holds exactly w of each.
 --
--- Takes: shares, inputs, columns, names, and expressions for a row's size and the size of those
--- before it in a whole pass (before) and a partial one (partial_before). `inputs` has the
--- manifests' columns, "@input" (its number), "@place" (the row's position there) and "@draw" (a
--- seeded random number).
+-- Takes: shares, inputs, columns, names, and an expression for a row's size. `inputs` has the
+-- manifests' columns, "@input" (its number), "@place" (the row's position there), and the size of
+-- the rows before it in a whole pass ("@start") and in the partial one ("@partial_start"). That is
+-- a seeded uniform draw, made in catalog/select/passes.py, and the rows it leaves out have -1.
 
--- For each input: weight; total, its size; passes, how often all of it is taken; remainder, the
--- size of the partial pass after those; and phase, its offset on the clock.
+-- For each input: weight; total, its size; passes, how often all of it is taken before the partial
+-- pass; and phase, its offset on the clock.
 CREATE TEMP TABLE _shares AS
-FROM (VALUES {shares}) t(input, name, weight, total, passes, remainder, phase);
+FROM (VALUES {shares}) t(input, name, weight, total, passes, phase);
 
-WITH sized AS (
-    SELECT *, {size} AS "@size" FROM ({inputs})
+-- Every pass keeps the order of its manifest. The inputs are named once, since DuckDB would store
+-- them to read them twice.
+WITH passes AS (
+    SELECT input, unnest(range(passes + 1)) AS pass FROM _shares
 ),
--- A partial pass is a uniform draw, which includes the row that crosses its budget.
-partial AS (
-    SELECT r.*
-    FROM sized r
+taken AS (
+    SELECT r.*, p.pass AS "@pass", s.name::ENUM({names}) AS "@component",
+           if(p.pass < s.passes, r."@start", r."@partial_start") AS "@before",
+           (p.pass * s.total + "@before" + s.phase * r."@size") / s.weight AS "@time"
+    FROM (SELECT *, {size} AS "@size" FROM ({inputs})) r
     JOIN _shares s ON s.input = r."@input"
-    WHERE s.remainder > 0
-    QUALIFY sum("@size") OVER (PARTITION BY "@input" ORDER BY "@draw", "@place" ROWS UNBOUNDED PRECEDING)
-            - "@size" < s.remainder
-),
--- Every pass keeps the order of its manifest.
-passes AS (
-    SELECT r.*, p.pass AS "@pass"
-    FROM (SELECT *, {before} AS "@before" FROM sized) r
-    JOIN (SELECT input, unnest(range(passes)) AS pass FROM _shares) p ON p.input = r."@input"
-    UNION ALL
-    SELECT r.*, s.passes AS "@pass"
-    FROM (SELECT *, {partial_before} AS "@before" FROM partial) r
-    JOIN _shares s ON s.input = r."@input"
+    JOIN passes p ON p.input = r."@input"
 )
-SELECT {columns}, s.name::ENUM({names}) AS component, r."@pass"
-FROM passes r
-JOIN _shares s ON s.input = r."@input"
-ORDER BY (r."@pass" * s.total + r."@before" + s.phase * r."@size") / s.weight,
-         r."@input", r."@pass", r."@place"
+SELECT {columns}, r."@component" AS component, r."@pass"
+FROM taken r
+WHERE r."@before" >= 0
+ORDER BY r."@time", r."@input", r."@pass", r."@place"

@@ -91,7 +91,9 @@ def query_to_manifest(
         added.append(
             f"row_number() OVER (PARTITION BY {same} ORDER BY {order_by}) - 1 AS {quoted(PASS)}"
         )
-    rows = f"SELECT {', '.join(selected + added)} FROM {CHOSEN} c {join} ORDER BY {order_by}"
+    rows = f"SELECT {', '.join(selected + added)} FROM {CHOSEN} c {join}"
+    if join or added or not ordered:  # A plain scan keeps the table's order, and saves a sort.
+        rows += f" ORDER BY {order_by}"
     with explained(datasets), connection.sql(rows).to_arrow_reader(_BATCH_ROWS) as batches:
         count, fingerprint = write_manifest(
             path, batches, inventory, origin, [p.column for p in pointers], held_out

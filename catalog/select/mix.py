@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from catalog.db.connection import Connection, scalar
 from catalog.db.records import Dataset
@@ -18,18 +19,16 @@ from catalog.jobs.progress import log
 from catalog.query.attach import translated_table
 from catalog.query.run import explained
 from catalog.query.to_manifest import CHOSEN, ManifestReport, query_to_manifest, this_command
+from catalog.select.passes import drawn, starts
+from loaders.arrays.columns import Array
 from loaders.arrays.widen import has_big_integers, widen_all
 from loaders.errors import ShardcatError, UsageError, listed
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
-from loaders.order.permutation import key_from, subkeys
+from loaders.order.permutation import key_from
 from loaders.units import parse_count
 
-_RUNNING = (
-    'sum("@size") OVER (PARTITION BY "@input" ORDER BY "@place" ROWS UNBOUNDED PRECEDING) - "@size"'
-)
-
-
+_BATCH_ROWS = 1 << 19
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -67,26 +66,28 @@ def mix(
     inputs, weights = _open(given)
     names, by_rows = _names(inputs), unit == "rows"
     with explained(datasets):
-        columns, tables = _inputs(connection, inputs, names, seed, need_tokens=not by_rows)
+        columns, tables, queries = _inputs(connection, inputs, need_tokens=not by_rows)
         totals = [
-            len(m) if by_rows else _tokens(connection, m, t)
-            for m, t in zip(inputs, tables, strict=True)
+            len(m) if by_rows else _tokens(connection, m, query)
+            for m, query in zip(inputs, queries, strict=True)
         ]
-    wanted = amounts(weights, totals, size, by_rows)
+        wanted = amounts(weights, totals, size, by_rows)
+        for at, (table, query) in enumerate(zip(tables, queries, strict=True)):
+            sizes = None if by_rows else _sizes(connection, query, len(table))
+            key = key_from("mix", seed, names[at])
+            _register(connection, at, table, *_starts(table, sizes, wanted[at] % totals[at], key))
     rows = (
         f"({at}, {literal(names[at])}, '{float(weights[at])!r}'::DOUBLE, {totals[at]}::BIGINT, "
-        f"{wanted[at] // totals[at]}, {wanted[at] % totals[at]}, '{phase!r}'::DOUBLE)"
+        f"{wanted[at] // totals[at]}, '{phase!r}'::DOUBLE)"
         for at, phase in enumerate(phases(weights))
     )
     sql = script(
         "mix",
         shares=", ".join(rows),
-        inputs="\nUNION ALL\n".join(tables),
+        inputs="\nUNION ALL\n".join(queries),
         columns=", ".join(f"r.{quoted(name)}" for name in columns),
         names=", ".join(map(literal, names)),
         size="1" if by_rows else "tokens",
-        before='"@place"' if by_rows else _RUNNING,
-        partial_before=_RUNNING,
     )
     planned = list(zip(names, map(float, weights), wanted, totals, strict=True))
     facts = [{"name": n, "weight": w, "wanted": a, "available": t} for n, w, a, t in planned]
@@ -142,19 +143,19 @@ def _names(inputs: list[Manifest]) -> list[str]:
 
 
 def _inputs(
-    connection: Connection, inputs: list[Manifest], names: list[str], seed: int, need_tokens: bool
-) -> tuple[list[str], list[str]]:
-    """The mix's columns, and for each input a query that gives all of them in the same types."""
+    connection: Connection, inputs: list[Manifest], need_tokens: bool
+) -> tuple[list[str], list[pa.Table], list[str]]:
+    """The mix's columns, each input's rows, and queries that give all columns in the same types."""
     carried = [name for manifest in inputs for name in manifest.carried if name != "component"]
     columns = list(dict.fromkeys(["sample_id", *carried, *(["tokens"] if need_tokens else [])]))
     casts = {name: _cast(name, inputs) for name in columns}
     refs = {name for manifest in inputs for name in manifest.header.refs}
-    in_catalog, queries = set(connection.sql("FROM samples").columns) - refs, []
+    in_catalog, tables, queries = set(connection.sql("FROM samples").columns) - refs, [], []
     for at, manifest in enumerate(inputs):
         places = np.arange(len(manifest))
         table = translated_table(connection, manifest).append_column("@place", [places])
-        draws = subkeys(key_from("mix", seed, names[at]), places)
-        connection.register(f"_input_{at}", table.append_column("@draw", [draws]))
+        tables.append(table)
+        _register(connection, at, table, places, places)  # The starts await the queries' totals.
         if unmarked := refs.intersection(manifest.carried).difference(manifest.header.refs):
             raise ShardcatError(
                 f"{min(unmarked)!r} is a --ref column in some manifests but not in "
@@ -167,10 +168,40 @@ def _inputs(
         values |= {n: f"m.{quoted(n)}{casts[n]}" for n in columns if n in table.schema.names}
         named = ", ".join(f"{value} AS {quoted(name)}" for name, value in values.items())
         join = " JOIN samples s ON s.sample_id = m.sample_id" if borrowed else ""
-        queries.append(
-            f'SELECT {named}, {at} AS "@input", "@place", "@draw" FROM _input_{at} m{join}'
-        )
-    return columns, queries
+        hidden = f'{at} AS "@input", "@place", "@start", "@partial_start"'
+        queries.append(f"SELECT {named}, {hidden} FROM _input_{at} m{join}")
+    return columns, tables, queries
+
+
+def _register(
+    connection: Connection, at: int, table: pa.Table, whole: Array, partial: Array
+) -> None:
+    table = table.append_column("@start", [whole]).append_column("@partial_start", [partial])
+    connection.register(f"_input_{at}", table)
+
+
+def _starts(table: pa.Table, sizes: Array | None, remainder: int, key: int) -> tuple[Array, Array]:
+    """Where each row starts in a whole pass, and in the partial one, or -1 if that leaves it out.
+
+    With no sizes, each row counts as one.
+    """
+    whole = table["@place"].to_numpy() if sizes is None else starts(sizes)
+    sizes = np.broadcast_to(np.int64(1), len(table)) if sizes is None else sizes
+    is_drawn = drawn(sizes, remainder, key)
+    partial = np.full(len(table), -1, sizes.dtype)
+    partial[is_drawn] = starts(sizes[is_drawn])
+    return whole, partial
+
+
+def _sizes(connection: Connection, query: str, rows: int) -> Array:
+    """Each row's tokens, by its place."""
+    is_whole = "INT" in str(connection.sql(f"SELECT tokens FROM ({query})").types[0])
+    kind, sizes = "BIGINT" if is_whole else "DOUBLE", np.zeros(rows, "i8" if is_whole else "f8")
+    found = connection.sql(f'SELECT "@place", tokens::{kind} FROM ({query})')
+    with found.to_arrow_reader(_BATCH_ROWS) as batches:
+        for batch in batches:
+            sizes[batch[0].to_numpy()] = batch[1].to_numpy()
+    return sizes
 
 
 def _cast(name: str, inputs: list[Manifest]) -> str:
