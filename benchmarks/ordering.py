@@ -79,6 +79,26 @@ def measure(path: str, rule: str, share: float) -> None:
     print(json.dumps([seconds, private_bytes() - memory[0], max(memory) - memory[0]]))
 
 
+def time_next_epoch(path: Path) -> None:
+    """Read from the middle of an epoch until the next is planned, and then start that one."""
+    from loaders import Loader, ManifestDataset, Pack
+
+    loader = Loader(ManifestDataset(path), 256, shuffle=True, batching=Pack("tokens", 8))
+    loader.load_state_dict(loader.state_dict() | {"step": len(loader) // 2})
+    batches, steps = iter(loader), 0
+    while steps < 10 or any(thread.name == "shardcat-ahead" for thread in threading.enumerate()):
+        require(next(batches, None) is not None, "the next epoch is planned before this one ends")
+        steps += 1
+    loader.set_epoch(1)
+    start = time.perf_counter()
+    next(iter(loader))
+    print(
+        f"next epoch of 100M, Pack: {time.perf_counter() - start:.2f} s to its first batch; "
+        f"planned while {steps / len(loader):.1%} of an epoch was read",
+        flush=True,
+    )
+
+
 def main() -> None:
     folder = prepared("ordering", write_manifests)
     os.environ["SHARDCAT_CACHE"] = str(scratch("ordering-cache"))  # No index of an earlier run.
@@ -101,6 +121,7 @@ def main() -> None:
             f"peak, {memory / 1e6:.0f} MB after 500 batches",
             flush=True,
         )
+    time_next_epoch(folder / "plain")
 
 
 if __name__ == "__main__":
