@@ -1,6 +1,7 @@
-"""Reading text, tokens and tiles, beside the code of the last release. It needs a git clone."""
+"""Warm reads, and a first batch, beside the code of the last release. It needs a git clone."""
 
 import io
+import os
 import subprocess
 import sys
 import tarfile
@@ -16,10 +17,21 @@ import torch
 
 import loaders
 from benchmarks.corpora import text_corpus, tile_corpus, token_corpus
-from benchmarks.harness import all_rows, compare, drain, prepared, race, require
+from benchmarks.harness import (
+    HOME,
+    all_rows,
+    compare,
+    drain,
+    drop_pages,
+    prepared,
+    race,
+    require,
+    scratch,
+)
 
 RELEASE = "33fc74e"
 CHECKOUT = Path(__file__).resolve().parents[1]
+_COLD_CACHE = "release-cache"
 
 
 def text(name: str) -> Callable[[], float]:
@@ -45,7 +57,24 @@ def tiles(name: str) -> Callable[[], float]:
     return drain(loaders.Loader(dataset, 64, shuffle=True), 60, 64)
 
 
-WORK = {work.__name__: work for work in (text, getitems, tokens, tiles)}
+def first_batch(name: str) -> Callable[[], float]:
+    """From raw Parquet, with an empty cache and no page in memory."""
+
+    def run() -> float:
+        os.environ["SHARDCAT_CACHE"] = str(HOME / "scratch" / _COLD_CACHE)
+        dataset = loaders.ManifestDataset(all_rows(name, text_corpus()))
+        return len(next(iter(loaders.Loader(dataset, 256, shuffle=True)))["text"]) // 256
+
+    return run
+
+
+def make_cold() -> None:
+    scratch(_COLD_CACHE)
+    os.sync()
+    drop_pages(text_corpus())
+
+
+WORK = {work.__name__: work for work in (text, getitems, tokens, tiles, first_batch)}
 
 
 def unpack_release(folder: Path) -> None:
@@ -89,7 +118,9 @@ def main() -> None:
                 "shardcat": partial(round_in, new, work),
                 RELEASE: partial(round_in, old, work),
             }
-            compare(work, race(sides, rounds=21), RELEASE, 0.9)
+            is_cold = work == "first_batch"
+            rates = race(sides, 7, False, make_cold) if is_cold else race(sides, rounds=21)
+            compare(work, rates, RELEASE, 0.9)
 
 
 if __name__ == "__main__":

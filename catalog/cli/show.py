@@ -64,7 +64,8 @@ def _print_manifest(facts: dict[str, Any]) -> None:
     shares = [shard["share"] for shard in facts["shard_use"]]
     low, middle, high = min(shares), np.median(shares), max(shares)
     say(f"Read of each shard: {low:.1%} to {high:.1%}, median {middle:.1%}")
-    cache = f"{show_size(facts['cache_bytes'])}, with a limit of {show_size(facts['cache_limit'])}"
+    needed, limit = show_size(facts["cache_bytes"]), show_size(facts["cache_limit"])
+    cache = f"about {needed}, with a limit of {limit}"
     say(f"Cache needed: {cache if facts['cache_bytes'] else 'none'}")
     say(f"Stale shards: {len(facts['stale']) or 'none'}")
     for shard in facts["stale"][:3]:

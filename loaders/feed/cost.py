@@ -16,6 +16,8 @@ log = logging.getLogger("shardcat")
 
 SHARE = 0.49
 """Of the cache's room, for one stretch. The next is filled while it is read."""
+_MUCH_MORE = 1.5
+_SPARE = 1.05  # Sizes are estimates until the pieces are decoded.
 
 
 def refuse_global_shuffle(holdings: Holdings, machine_share: float) -> None:
@@ -36,11 +38,11 @@ def refuse_global_shuffle(holdings: Holdings, machine_share: float) -> None:
 
 
 class Costs:
-    """One line at the start, and one more if the order proves to cost too much."""
+    """One line at the start, and more if the order proves to cost much more, or too much."""
 
     def __init__(self, holdings: Holdings, shuffle: object, machine_share: float) -> None:
         self._holdings, self._shuffle, self._machine_share = holdings, shuffle, machine_share
-        self._has_spoken = self._has_warned = False
+        self._said, self._has_warned, self._has_corrected = 0.0, False, False
         self._epoch, self._passes = -1, 0.0
 
     def note(self, stretch: Stretch | None, epoch: int, room: int) -> None:
@@ -50,14 +52,18 @@ class Costs:
         if epoch != self._epoch:
             self._epoch, self._passes = epoch, 0.0
         self._passes += stretch.decoded / holdings.pass_bytes if stretch else math.inf
-        passes = max(self._passes, stretch.passes if stretch and not self._has_spoken else 0)
+        passes = max(self._passes, stretch.passes if stretch and not self._said else 0)
+        line = _cost(holdings, room, passes, bool(self._said))
         if passes > PASSES.value:
             self._has_warned = True
-            remedy = _remedy(holdings, self._shuffle, self._machine_share)
-            log.warning("%s %s", _cost(holdings, room, passes, self._has_spoken), remedy)
-        elif not self._has_spoken:
-            log.warning("%s", _cost(holdings, room, passes))
-        self._has_spoken = True
+            log.warning("%s %s", line, _remedy(holdings, self._shuffle, self._machine_share))
+        elif not self._said or (passes > _MUCH_MORE * self._said and not self._has_corrected):
+            is_costly = self._said or passes > _MUCH_MORE
+            better = is_costly and _better_order(holdings, self._shuffle, self._machine_share)
+            log.warning(
+                "%s", f"{line} With {better}, each shard is decoded once." if better else line
+            )
+            self._has_corrected, self._said = bool(self._said), max(passes, self._machine_share)
 
 
 def _cost(holdings: Holdings, room: int, passes: float, so_far: bool = False) -> str:
@@ -81,13 +87,46 @@ def _cost(holdings: Holdings, room: int, passes: float, so_far: bool = False) ->
 def _remedy(holdings: Holdings, shuffle: object, machine_share: float) -> str:
     enough = 1.1 * machine_share * holdings.needed_bytes() / (SHARE * PASSES.value)
     limit = f" to {show_size(int(enough))} or more" if enough > holdings.cache.limit else ""
-    if any(user for copy in holdings.active for user in copy.users):
-        order = "References are read at random in any order, so"
-    elif isinstance(shuffle, Stream):
-        order = "Give Stream a smaller window, or"
+    if _has_references(holdings):
+        first = f"References are read at random in any order, so raise SHARDCAT_CACHE_LIMIT{limit}"
+    elif better := _better_order(holdings, shuffle, machine_share):
+        first = (
+            f"Pass {better}, which decodes each shard once, or raise SHARDCAT_CACHE_LIMIT{limit}"
+        )
     else:
-        order = "Pass shuffle=loaders.Stream(), which decodes each shard once, or"
+        least = show_size(math.ceil(2 * _SPARE * _piece_bytes(holdings)))
+        first = (
+            f"Raise SHARDCAT_CACHE_LIMIT{limit}. From {least}, shuffle=loaders.Stream(1) decodes "
+            "each shard once"
+        )
     return (
-        f"{order} raise SHARDCAT_CACHE_LIMIT{limit}, or run `catalog export --as arrow` and "
-        f"build from that. To accept more than {PASSES.value:,} passes, raise {PASSES.variable}."
+        f"{first}. Shards from `catalog export --as arrow` need no cache. "
+        f"To accept more than {PASSES.value:,} passes, raise {PASSES.variable}."
     )
+
+
+def _better_order(holdings: Holdings, shuffle: object, machine_share: float) -> str | None:
+    """The `Stream` with the widest window that fits, up to its default, if it is not in use."""
+    now = shuffle if isinstance(shuffle, Stream) else None
+    lanes = now.lanes if now else 1
+    pieces = holdings.cache.limit / (_SPARE * _piece_bytes(holdings))
+    window = min(int(pieces / math.ceil(lanes * machine_share)) - 1, Stream.window)
+    if window < 1 or _has_references(holdings) or (now and now.window <= window):
+        return None
+    return f"shuffle=loaders.Stream({window}{f', lanes={lanes}' if lanes > 1 else ''})"
+
+
+def _piece_bytes(holdings: Holdings) -> float:
+    """The largest piece of every component, with its sidecars."""
+    manifest, each = holdings.manifest, [holdings.whole(c, True).sizes for c in holdings.active]
+    components = 1
+    if "component" in manifest.carried:
+        names = manifest.batches()[0]["component"]
+        components = len(getattr(names, "dictionary", None) or names.unique())
+    selected = manifest.shards["selected"].to_numpy() > 0
+    datasets = len(np.unique(manifest.dataset_codes[selected]))
+    return sum(int(sizes.max(initial=1)) for sizes in each) * max(1, components / datasets)
+
+
+def _has_references(holdings: Holdings) -> bool:
+    return any(user for copy in holdings.active for user in copy.users)

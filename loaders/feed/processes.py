@@ -2,6 +2,8 @@
 
 import errno
 import math
+import multiprocessing
+import os
 import pickle
 import shutil
 import signal
@@ -50,7 +52,7 @@ class Processes(Workers):
             prefetch_factor=_TASKS_EACH,
             collate_fn=_unchanged,
             persistent_workers=True,
-            worker_init_fn=_ignore_interrupts,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # Or it would draw from the training loop's.
         )
 
@@ -116,9 +118,19 @@ class _Feed:
         return self.tasks
 
 
-def _ignore_interrupts(worker: int) -> None:
-    """Ctrl-C reaches the whole process group, but the training loop may catch it and go on."""
+def _start_worker(worker: int) -> None:
+    # Ctrl-C reaches the whole process group, but the training loop may catch it and go on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """A killed loader's worker would wait for ever to send its batch, and hold on to the cache."""
+    loader = multiprocessing.parent_process()
+    # A sibling may keep the loader's pipe open, and a fork server may outlive the loader.
+    while loader and loader.is_alive() and os.getppid() == parent:
+        loader.join(_STOP_SECONDS)
+    os._exit(1)
 
 
 def _unchanged(value: Any) -> Any:

@@ -79,9 +79,8 @@ class Schedule:
         cache.discard(key)  # One that nobody has mapped was cut for the room of another time.
         batches, _, _ = cache.batches(key, cut)
         stretch = Stretch.of(batches[0]) if batches else None
-        if self._rank == self.here[0]:
-            self._costs.note(stretch, epoch, room)
         if stretch is None:
+            self._note(None, epoch)
             return Work([], [], UNCACHED, first + min(_UNCACHED_STEPS, plan.steps - number))
         order: list[tuple[int, Entry]] = []
         for copy, first_use in zip(holdings.active, stretch.first_use, strict=True):
@@ -93,7 +92,13 @@ class Schedule:
         entries, end = [entry for _, entry in order], first + stretch.steps
         self._recent.append({key, *(layout.choose(entry)[0] for layout, entry in entries)})
         self._at_hand = {} if stretch.rows else {end: np.concatenate(stretch.first_use) >= 0}
+        self._note(stretch, epoch)
         return Work(entries, self._in_turn(order), key, end, batches)
+
+    def _note(self, stretch: Stretch | None, epoch: int) -> None:
+        """Once its keys are known, so that the other ranks do not count as other readers."""
+        if self._rank == self.here[0]:
+            self._costs.note(stretch, epoch, self._room(0, ()))
 
     def _name(self) -> str:
         holdings, options = self._holdings, self._rows.options

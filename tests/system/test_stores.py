@@ -127,7 +127,13 @@ def test_ctrl_c_ends_training_during_an_outage(cat, server):
     program = "import loaders; list(loaders.Loader(loaders.ManifestDataset('m.manifest'), 1))"
     command = [sys.executable, "-c", program]
 
-    with subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command,
+        env=child_environment(),
+        stderr=subprocess.PIPE,
+        # A shell starts background jobs with SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         try:
             while len(server.requests) < 3 and process.poll() is None:
                 time.sleep(0.02)

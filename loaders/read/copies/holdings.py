@@ -20,6 +20,7 @@ from loaders.read.copies.stretch import Stretch
 from loaders.read.file_table import FileTable
 from loaders.storage import entry
 from loaders.storage.cache import Cache
+from loaders.storage.ledger import BLOCK
 
 _NEARLY_ALL = 0.9
 _WORTH_KEEPING = 1 << 18  # Fewer rows are listed sooner than an entry is written.
@@ -61,7 +62,9 @@ class Holdings:
             columns = {"referenced" if user else "selected" for user in copy.users}
             uses = np.sum([self.manifest.shards[name].to_numpy() for name in columns], axis=0)
             rows = np.minimum(uses[self.table.shard_of[copy.files]], self.table.rows[copy.files])
+            entries = np.minimum(rows, self.table.piece_counts[copy.files]).sum()
             total += float(rows @ copy.row_bytes(copy.files))
+            total += BLOCK * min(int(entries), self.most_maps)
         return int(total)
 
     def needed_bytes(self) -> int:

@@ -57,11 +57,16 @@ def test_workers_of_a_loader_in_a_reference_cycle_stop_without_being_killed():
     assert worker.exitcode == 0
 
 
+def is_loaders(thread):
+    """Those that call stores stay, idle, for the life of the process."""
+    return thread.name.startswith("shardcat") and thread.name != "shardcat-store"
+
+
 def test_break_stops_threads():
     loader = Loader(shared(), 2, num_workers=2)
     for _batch in loader.endless():
         break
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardcat")]
+    assert not [thread for thread in threading.enumerate() if is_loaders(thread)]
 
 
 def test_pass_left_unfinished_at_exit_says_nothing(cat):
@@ -173,3 +178,33 @@ def test_error_in_a_transform_comes_at_its_own_batch(error, workers, kind):
     assert loader.state_dict()["step"] == 10
     assert not workers or "in failing" in raised.value.__notes__[0]
     loader.close()
+
+
+KILLED = """
+import os, sys, time, loaders
+
+def padded(row):
+    return {"pid": os.getpid(), "text": os.urandom(50_000).hex()}
+
+loader = loaders.Loader(loaders.ManifestDataset(sys.argv[1], transform=padded), 1, num_workers=2)
+pids, batches = set(), loader.endless()
+while len(pids) < 2:
+    pids.add(int(next(batches)["pid"]))
+time.sleep(0.3)
+print(*pids, flush=True)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_workers_with_batches_to_send_end_when_their_loader_is_killed():
+    command = [sys.executable, "-c", KILLED, manifest()]
+    with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE) as child:
+        pids = list(map(int, child.stdout.readline().split()))
+        try:
+            child.communicate(timeout=20)  # It returns once every worker has closed the pipe.
+        except subprocess.TimeoutExpired:
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
+            raise
+    assert (len(pids), child.returncode) == (2, -signal.SIGKILL)

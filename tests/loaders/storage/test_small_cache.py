@@ -30,6 +30,7 @@ from tests.support import (
     EVERYTHING,
     dataset_of,
     plain,
+    run,
     run_python,
     write_jsonl,
     write_npy,
@@ -284,6 +285,33 @@ def test_passes_are_few_and_are_announced(corpus, limit, decoded, caplog, shuffl
     assert said == pytest.approx(len(decoded) / SHARDS, rel=0.15)
 
 
+@pytest.mark.parametrize("shuffle", [True, Stream()], ids=str)
+def test_the_advised_window_decodes_each_shard_once(corpus, limit, decoded, caplog, shuffle):
+    manifest = select(corpus)
+    limit(SIZE / 5)
+    next(iter(Loader(ManifestDataset(manifest), 20, shuffle=shuffle)))
+    window = int(re.search(r"With shuffle=loaders.Stream\((\d+)\)", caplog.text)[1])
+    run("cache", "clear").ok()
+    decoded.clear()
+
+    list(Loader(ManifestDataset(manifest), 20, shuffle=Stream(window)))
+
+    assert len(decoded) == SHARDS
+
+
+def test_where_no_window_fits_the_refusal_names_a_limit(corpus, limit, decoded, monkeypatch):
+    manifest = select(corpus)
+    limit(SIZE / SHARDS)
+    monkeypatch.setenv("SHARDCAT_MAX_PASSES", "5")
+    with pytest.raises(ShardcatError) as refusal:
+        Loader(ManifestDataset(manifest), 20, shuffle=True)
+
+    monkeypatch.setenv("SHARDCAT_CACHE_LIMIT", re.search("From (.+?),", str(refusal.value))[1])
+    list(Loader(ManifestDataset(manifest), 20, shuffle=Stream(1)))
+
+    assert len(decoded) == SHARDS
+
+
 def test_what_fits_is_decoded_once_in_silence(corpus, decoded, caplog):
     manifest = select(corpus)
     for _ in range(2):
@@ -297,7 +325,7 @@ def test_too_many_passes(corpus, limit, monkeypatch, caplog, kind):
     limit(SIZE / 4)
     kind(ManifestDataset(manifest), 50, shuffle=True)
     monkeypatch.setenv("SHARDCAT_MAX_PASSES", "5")
-    remedy = r"Stream\(\).*SHARDCAT_CACHE_LIMIT to .*export.*SHARDCAT_MAX_PASSES"
+    remedy = r"Stream\(\d+\).*SHARDCAT_CACHE_LIMIT to .*export.*SHARDCAT_MAX_PASSES"
 
     with pytest.raises(ShardcatError, match=remedy):
         kind(ManifestDataset(manifest), 50, shuffle=True)
