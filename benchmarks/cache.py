@@ -153,13 +153,18 @@ def one_lane(name: str, corpus: Path, work: Path) -> None:
     catalog = Catalog(work / "remote.duckdb")
     catalog.build(upload(corpus, new_folder()), name="text", workers=1)
     manifest = Path(catalog.manifest(EVERYTHING, work / "remote.manifest"))
+    decoded = epoch(work / "all.manifest").delivered
     rank = partial(epoch, manifest, shuffle=Stream(lanes=8), batch_size=BATCH // 8, world_size=8)
     with proxy_to(server) as proxy, mock.patch.dict(os.environ, environment(proxy.endpoint)):
-        for limit, said in (1e12, "no limit"), (size / 10, "limit 1/10"):
+        for limit, said, target in (
+            (1e12, "no limit", 1.25),
+            (decoded / 10, "limit 1/10", 1.25),
+            (size / 10, "limit 1/10 of the compressed size", None),  # The window may not fit.
+        ):
             proxy.reset()
             rank(limit, rank=3)
             work_done = f"{name}, Stream(lanes=8), one rank of eight, {said}, fetched"
-            report(work_done, 8 * proxy.sent / size, "an eighth of the corpus", 1.25)
+            report(work_done, 8 * proxy.sent / size, "an eighth of the corpus", target)
 
 
 def main() -> None:

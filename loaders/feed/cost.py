@@ -58,7 +58,9 @@ class Costs:
             self._has_warned = True
             log.warning("%s %s", line, _remedy(holdings, self._shuffle, self._machine_share))
         elif not self._said or (passes > _MUCH_MORE * self._said and not self._has_corrected):
-            is_costly = self._said or passes > _MUCH_MORE
+            lanes = getattr(self._shuffle, "lanes", 1)
+            least = math.ceil(lanes * self._machine_share) / lanes
+            is_costly = self._said or passes > _MUCH_MORE * least
             better = is_costly and _better_order(holdings, self._shuffle, self._machine_share)
             log.warning(
                 "%s", f"{line} With {better}, each shard is decoded once." if better else line
