@@ -12,9 +12,9 @@ import pyarrow as pa
 from catalog.annotate.annotators import choose_annotator
 from catalog.annotate.run import AnnotateReport, annotate
 from catalog.build.commit import remove_dataset
-from catalog.build.request import Request
+from catalog.build.request import Request, codec_name
 from catalog.build.run import BuildReport, build
-from catalog.build.targets import Target
+from catalog.build.targets import Target, unbraced
 from catalog.db import records
 from catalog.db.connection import Connection, open_catalog
 from catalog.db.records import Dataset
@@ -100,17 +100,22 @@ class Catalog:
         dtype: str | None = None,
         key_split: str | None = None,
         skip_bad: bool = False,
+        skip_bad_rows: bool = False,
+        encoding: str | None = None,
+        records: str | None = None,
+        files: Mapping[str, PathLike] | None = None,
     ) -> BuildReport:
         """Index files, folders or globs as the dataset `name`, or bring that dataset up to date."""
         flat = [
             p for path in paths for p in ([path] if isinstance(path, str | os.PathLike) else path)
         ]
         request = Request(
-            paths=[Target.parse(path) for path in flat],
+            paths=[Target.parse(one) for path in flat for one in unbraced(path)],
             name=name,
             format=format,
             sidecars={part: Target.parse(path) for part, path in (sidecar or {}).items()},
             sidecars_only=sidecars_only,
+            files={column: Target.parse(path) for column, path in (files or {}).items()},
             tokens=tokens,
             domain=domain,
             index=_names(index),
@@ -121,11 +126,14 @@ class Catalog:
                 "window": None if window is None else parse_count(window, "--window"),
                 "dtype": dtype,
                 "key_split": key_split,
+                "encoding": codec_name(encoding),
+                "records": records,
             },
             add=add,
             replace=replace,
             prune=prune,
             skip_bad=skip_bad,
+            skip_bad_rows=skip_bad_rows,
             workers=cluster_or_workers(ray, workers),
         )
         return build(self.path, request)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from loaders import storage
+from loaders.manifest.header import INFERRED
 from loaders.read.sequential import Shard
 
 Signatures = dict[str, str]
@@ -20,7 +21,10 @@ def signatures(shard: Shard) -> Signatures:
     """For each column of a sidecar or annotation, a text that changes when its values do."""
     found = {}
     for column in (column for column in shard.dataset.columns if column.part):
-        if (entry := shard.entries.get(column.part)) is None:
+        if column.part == INFERRED:
+            values = shard.entries[""].file.layout.extra.get("inferred", {})
+            found[column.name] = storage.digest(values.get(column.field))
+        elif (entry := shard.entries.get(column.part)) is None:
             found[column.name] = ""
         elif (outputs := entry.file.layout.extra.get("outputs")) is not None:
             found[column.name] = outputs.get(column.field, "")

@@ -65,7 +65,7 @@ def _annotate(
     with open_catalog(db) as connection:
         dataset = records.load_dataset(connection, db, name)
         versions = _versions(connection, dataset, annotator.name)
-        shards = [s for s in records.load_shards(connection, {name: dataset}) if s.rows]
+        shards = [s for s in records.load_shards(connection, {name: dataset}) if s.good_rows]
         catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
     _check(dataset, annotator, shards)
     part, current = annotator.name, next(iter(versions), "")
@@ -168,7 +168,7 @@ def _check(dataset: Dataset, annotator: Annotator, shards: list[Shard]) -> None:
             f"The dataset {dataset.name!r} already has a column {annotator.name!r}. "
             "Name the annotation with --as."
         )
-    names = ["sample_id", *(c.name for c in dataset.columns if c.part != annotator.name)]
+    names = ["sample_id", *(c.name for c in dataset.all_columns if c.part != annotator.name)]
     missing = [name for name in annotator.inputs or () if name not in names]
     if missing and shards and shards[0].dataset.unscanned:
         names = next(shards[0].batches(None, 256)).schema.names

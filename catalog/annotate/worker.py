@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from catalog.annotate.annotators.base import Annotator
@@ -20,6 +21,7 @@ from catalog.build.scan import PartScan, Place, ShardScan
 from loaders import storage
 from loaders.errors import RowError, ShardcatError
 from loaders.formats.base import File, Options
+from loaders.manifest.header import INFERRED, ROW_MASK
 from loaders.read.sequential import Shard
 from loaders.storage.atomic import publish
 
@@ -110,10 +112,11 @@ def _watcher(job: Job) -> Watcher:
 
 
 def _compute(job: Job, watcher: Watcher) -> pa.Table:
-    shard, results, row = job.shard, [], 0
+    shard, results = job.shard, []
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
     for batch in shard.batches(job.annotator.inputs, job.batch_size):
-        where = f"{shard.path} rows {row:,} to {row + batch.num_rows - 1:,}"
+        first, last = (batch["sample_id"][at].as_py() & ROW_MASK for at in (0, -1))
+        where = f"{shard.path} rows {first:,} to {last:,}"
         try:
             result = watcher(batch.replace_schema_metadata(notes))
             results.append(named_columns(result, job.annotator.prefix, batch.num_rows))
@@ -122,11 +125,13 @@ def _compute(job: Job, watcher: Watcher) -> pa.Table:
             raise type(error)(f"{where}: {error}") from error
         except Exception as error:
             raise RowError(f"{where}: the {job.annotator.identity} {_raised(error)}") from error
-        row += batch.num_rows
     try:
         table = one_table(results)
     except ShardcatError as error:
         raise ShardcatError(f"{shard.path}: {error}") from None
+    if bad := shard.entries[""].file.bad_rows:
+        is_bad = np.isin(np.arange(shard.rows), list(bad))
+        table = table.take(pa.array(np.cumsum(~is_bad) - 1, mask=is_bad))
     read = {*watcher.named, *(job.annotator.inputs or ())}
     if watcher.read_all and job.annotator.inputs is None:
         # Without its dependents, or the two would make each other stale for ever.
@@ -137,6 +142,7 @@ def _compute(job: Job, watcher: Watcher) -> pa.Table:
 
 def _check_names(names: Iterable[str], shard: Shard, batch: pa.RecordBatch) -> None:
     taken = {*batch.schema.names, *(column.name for column in shard.dataset.columns)}
+    taken -= {column.name for column in shard.dataset.columns if column.part == INFERRED}
     for name in taken.intersection(names):
         raise ShardcatError(
             f"the dataset {shard.dataset.name!r} already has a column {name!r}. "

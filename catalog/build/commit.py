@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from catalog.db.sqltext import quoted, script
 from loaders.arrays.widen import conform
 from loaders.errors import ShardcatError
 from loaders.order.permutation import subkeys
+
+_BY_SHARD = ("_index.files", "_index.shards", "_index.bad_rows", "_index.inferred")
 
 
 def create_dataset(connection: Connection, dataset: Dataset) -> None:
@@ -63,7 +65,8 @@ def drop_parts(connection: Connection, dataset: Dataset, parts: Collection[str])
 def drop_unused_roots(connection: Connection, dataset: Dataset) -> None:
     settings = dataset.settings
     used = {root for (root,) in connection.sql("SELECT DISTINCT root FROM _index.files").fetchall()}
-    used |= {dataset.name, *(p.root for p in (*settings.paths, *settings.sidecars.values()))}
+    patterns = *settings.paths, *settings.sidecars.values(), *settings.files.values()
+    used |= {dataset.name, *(pattern.root for pattern in patterns)}
     dataset.roots = {name: root for name, root in dataset.roots.items() if name in used}
 
 
@@ -84,7 +87,7 @@ def write_scans(
     ids = dict(connection.sql(f"SELECT shard, shard_id {mine}").fetchall())
     new = [scan for scan in scans if scan.is_new]
     gone = [ids.pop(name) for name in {*removed, *(scan.shard for scan in new)} if name in ids]
-    for table in (dataset.table, "_index.files", "_index.shards") if gone else ():
+    for table in (dataset.table, *_BY_SHARD) if gone else ():
         connection.execute(f"DELETE FROM {table} WHERE shard_id IN (SELECT unnest(?))", [gone])
     # A shard that another command removed meanwhile has nothing left to update.
     kept = [(ids[scan.shard], scan) for scan in scans if scan.shard in ids]
@@ -100,10 +103,29 @@ def write_scans(
         {"shard_id": at, "shard": scan.shard, "rows": scan.rows} | place for at, scan in added
     ]
     records.insert_rows(connection, "shards", shards)
+    bad = [
+        {"shard_id": at, "row_idx": row, "error": error.encode(errors="backslashreplace").decode()}
+        for at, scan in added
+        for row, error in scan.bad_rows.items()
+    ]
+    records.insert_rows(connection, "bad_rows", bad)
     _write_files(connection, kept + added, recipe)
     if added or gone:
         _renumber(connection, dataset)
     return [shard_id for shard_id, _ in kept + added]
+
+
+def write_inferred(
+    connection: Connection, dataset: Dataset, shards: list[str], columns: Mapping[str, pa.Array]
+) -> None:
+    """`columns` have a value for each of `shards`, of which the catalog may lack some."""
+    values = {
+        "shard": pa.array(shards * len(columns), pa.string()),
+        "name": pa.array([name for name in columns for _ in shards], pa.string()),
+        "value": pa.chunked_array([c.cast(pa.string()) for c in columns.values()], pa.string()),
+    }
+    with registered(connection, "new_values", pa.table(values)):
+        connection.execute(script("build/replace_inferred", id=dataset.id))
 
 
 def publish(
@@ -119,10 +141,16 @@ def publish(
         low, high = (0, 2**31) if touched is None else (min(touched), max(touched))
         tokens = views.expression(dataset, "tokens")
         connection.execute(
-            script("build/token_totals", table=dataset.table, tokens=tokens, low=low, high=high)
+            script(
+                "build/token_totals",
+                table=views.rows_of(dataset),
+                tokens=tokens,
+                low=low,
+                high=high,
+            )
         )
     notes = views.write_samples_view(connection, records.load_datasets(connection, db).values())
-    return [notes[key] for c in dataset.columns if (key := c.sql_name.lower()) in notes]
+    return [notes[key] for c in dataset.all_columns if (key := c.sql_name.lower()) in notes]
 
 
 def _take_ids(connection: Connection, counter: str, count: int) -> int:
@@ -147,7 +175,8 @@ def _new_rows(dataset: Dataset, shard_id: int, scan: ShardScan) -> pa.RecordBatc
     }
     for part in dict.fromkeys(["", *(column.part for column in dataset.columns)]):
         columns |= _part_columns(dataset, part, scan)
-    return pa.record_batch(columns)
+    batch = pa.record_batch(columns)
+    return batch.take(np.delete(rows, list(scan.bad_rows))) if scan.bad_rows else batch
 
 
 def _part_columns(dataset: Dataset, part: str, scan: ShardScan) -> dict[str, pa.Array]:
@@ -204,7 +233,11 @@ def _write_files(connection: Connection, scans: list[tuple[int, ShardScan]], rec
     scanned = [
         stamped(shard_id, part, found)
         | vars(found.layout)
-        | {"format": found.format, "extra": json.dumps(found.layout.extra), "recipe": recipe}
+        | {
+            "format": found.format,
+            "extra": json.dumps(found.layout.extra),
+            "recipe": recipe + found.companions,
+        }
         for shard_id, part, found in files
         if found.index is not None
     ]

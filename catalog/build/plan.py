@@ -4,17 +4,21 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 
-from catalog.build import discover
-from catalog.build.discover import find_shards
+from catalog.build import discover, sidecars
+from catalog.build.inferred import Facts
+from catalog.build.labels import label_ids, labels_of
+from catalog.build.layouts.base import Listing
 from catalog.build.request import place_of, target_of
 from catalog.build.scan import PartTask, Place, ShardTask
-from catalog.build.targets import Target, natural_key
+from catalog.build.targets import Target, is_inside, natural_key
 from catalog.db.connection import Connection
 from catalog.db.records import Dataset, Settings
 from catalog.db.sqltext import script
-from loaders import formats
+from loaders import formats, storage
 from loaders.errors import ShardcatError, UnreadableError, reason
 from loaders.storage import Stamp
+
+_WITH = "\n"  # JSON has none.
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class BuildPlan:
     """Of all shards found."""
     errors: dict[str, ShardcatError] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
+    retired: list[str] = field(default_factory=list)
+    """Shards that their layout no longer counts."""
+    facts: dict[str, Facts] = field(default_factory=dict)
+    """Of the shards found, and the missing."""
+    listings: list[Listing] = field(default_factory=list)
     may_keep: bool = False
     """Whether any shard that was found could be the one that the catalog has."""
 
@@ -62,11 +71,22 @@ def recipe_of(settings: Settings) -> str:
 def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target]) -> BuildPlan:
     settings = dataset.settings
     targets = {part: target_of(dataset, pattern) for part, pattern in settings.sidecars.items()}
-    extras = {part: discover.sidecar_files(target) for part, target in targets.items()}
-    places = _find(dataset, known, extras, given)
-    plan = BuildPlan(paths={shard: place.path for shard, place in places.items()})
-    plan.missing = [shard for shard in known if shard not in places]
-    pairs = {part: discover.pair(part, targets[part], extras[part], plan.paths) for part in targets}
+    extras = {part: sidecars.sidecar_files(target) for part, target in targets.items()}
+    places, listings = _find(dataset, known, extras, given)
+    plan = BuildPlan(
+        paths={shard: place.path for shard, place in places.items()}, listings=listings
+    )
+    plan.facts = _facts(dataset, places, listings)
+    decided = [path for listing in listings for path in listing.decided]
+    for shard in (shard for shard in known if shard not in places):
+        file = known[shard].files[""]
+        path = dataset.path(file.root, file.path) if file.root in dataset.roots else ""
+        if any(is_inside(path, home) for home in decided):
+            plan.retired.append(shard)
+        else:
+            plan.missing.append(shard)
+            plan.facts[shard] = Facts(file.path, formats.get(file.format).folder is not None)
+    pairs = {part: sidecars.pair(part, targets[part], extras[part], plan.paths) for part in targets}
     for shard in sorted(places, key=natural_key):
         parts = {"": places[shard]}
         try:
@@ -86,8 +106,8 @@ def _find(
     known: dict[str, KnownShard],
     extras: dict[str, list[str]],
     given: list[Target],
-) -> dict[str, Place]:
-    """The shards on disk, by name."""
+) -> tuple[dict[str, Place], list[Listing]]:
+    """The shards on disk, by name, and what was seen on the way to them."""
     settings = dataset.settings
     targets = {pattern: target_of(dataset, pattern) for pattern in settings.paths}
     folders = {target.folder for target in targets.values()}
@@ -107,13 +127,22 @@ def _find(
     places: dict[str, Place] = {}
     loose: dict[str, list[str]] = {}
     seen, required = set(), set(given)
+    before = {shard.files[""].format for shard in known.values()}
+    listings: list[Listing] = []
+    named: dict[str, list[str]] = {}
     for pattern, target in targets.items():
-        paths = find_shards(target, settings.format, not_shards)
+        if storage.is_file(target.base):
+            named.setdefault(pattern.root, []).extend(paths := [target.base])
+        else:
+            files = [path for path in target.files() if path not in not_shards]
+            listings.append(Listing(target.base, files, settings.format))
+            paths = discover.find_shards(listings[-1], settings.options, before)
+        sniffed = set(discover.misnamed(paths, before))
         if not paths and target in required and not known.keys() - places.keys():
             raise _nothing_at(target)
         for path in (path for path in paths if path not in seen):
             seen.add(path)
-            format_name = settings.format or formats.by_name(path)
+            format_name = settings.format or _told_format(path, settings, sniffed)
             if format_name and formats.get(format_name).folder:
                 path, name = os.path.split(path)
                 loose.setdefault(path, []).append(name)
@@ -125,9 +154,38 @@ def _find(
                 shard = place.relative
                 while shard in places or shard in reserved:
                     shard = f"{place.root}/{shard}"
-            places[shard] = replace(place, format=format_name) if path in loose else place
+            places[shard] = replace(place, format=format_name)
+    for root, paths in named.items():
+        discover.warn_of_named(listing := Listing(dataset.roots[root].path, paths, settings.format))
+        listings.append(listing)
+    labels = labels_of(loose)
+    for shard, place in places.items():
+        if place.path in loose:
+            members = tuple(sorted(loose[place.path], key=natural_key))
+            places[shard] = replace(place, members=members, label=labels[place.path])
+    return places, listings
+
+
+def _told_format(path: str, settings: Settings, sniffed: set[str]) -> str | None:
+    """A file's format, where it is not left to its content."""
+    if name := formats.by_index(path, settings.options):
+        return name
+    name = formats.by_name(path)
+    return name if name and formats.get(name).folder and path not in sniffed else None
+
+
+def _facts(dataset: Dataset, places: dict[str, Place], listings: list[Listing]) -> dict[str, Facts]:
+    given = {path: values for listing in listings for path, values in listing.values.items()}
+    folders = [place for place in places.values() if place.members]
+    # A metadata file may give other labels.
+    notes = {note for p in folders if (f := formats.get(p.format or "").folder) for note in f.notes}
+    is_described = any(os.path.basename(p) in notes for each in listings for p in each.files)
+    labels = [place.label for place in folders if place.relative != "." and not is_described]
+    ids = label_ids(labels, dataset.roots[dataset.name].path) if labels else {}
     return {
-        shard: replace(place, members=tuple(sorted(loose.get(place.path, ()), key=natural_key)))
+        shard: Facts(
+            place.relative, bool(place.members), ids.get(place.label), given.get(place.path)
+        )
         for shard, place in places.items()
     }
 
@@ -148,11 +206,11 @@ def _compare(
 ) -> None:
     if known and settings.format not in (None, known.files[""].format):
         known = None  # Read as another format, it has other rows.
-    parts, size, unchanged, recipe = {}, 0, True, recipe_of(settings)
+    parts, size, unchanged = {}, 0, True
     for part, place in places.items():
         try:
             "".join((place.path, *place.members)).encode()
-            now = place.stat()
+            now, companions = place.stat(), _companions(place)
         except UnicodeError:
             shown = os.fsencode(place.path).decode(errors="backslashreplace")
             raise ShardcatError(
@@ -162,13 +220,20 @@ def _compare(
             raise UnreadableError(
                 f"Cannot read {place.path}: {reason(error)}. Restore it."
             ) from error
-        was = known.files.get(part) if known else None
+        if known and not part and known.files[""].recipe.partition(_WITH)[2] != companions[1:]:
+            known = None  # With another index, it has other rows.
+        was, recipe = known.files.get(part) if known else None, recipe_of(settings) + companions
         moved = was is not None and (was.root, was.path) != (place.root, place.relative)
         redo = was is None or was.recipe != recipe or (moved and bool(part))
         redo |= was is not None and not was.stamp.hash and not settings.sidecars_only
-        parts[part] = PartTask(place, was.stamp if was else None, redo)
+        parts[part] = PartTask(place, was.stamp if was else None, redo, companions)
         if was is None or redo or moved or not now.looks_like(was.stamp):
             unchanged, size = False, size + now.size
         plan.may_keep |= not part and was is not None and was.stamp.size == now.size
     if not unchanged:
         plan.tasks.append(ShardTask(shard, parts, known.rows if known else None, size))
+
+
+def _companions(place: Place) -> str:
+    paths = formats.get(place.format).companions(place.path) if place.format else []
+    return "".join(_WITH + storage.stamp(path).hash for path in paths)

@@ -1,5 +1,6 @@
 """Combine what a build is asked for with what the dataset was built with before."""
 
+import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ class Request:
     format: str | None
     sidecars: Mapping[str, Target]
     sidecars_only: bool
+    files: Mapping[str, Target]
     tokens: str | None
     domain: str | None
     index: Sequence[str]
@@ -37,6 +39,7 @@ class Request:
     replace: bool
     prune: bool
     skip_bad: bool
+    skip_bad_rows: bool
     workers: Cluster | int | None
 
     def __post_init__(self) -> None:
@@ -61,6 +64,11 @@ class Request:
             raise UsageError(f"key_split is {split!r}. Choose first or last.")
         if dtype is not None and not re.fullmatch(r"u?int(8|16|32|64)|float(16|32|64)", str(dtype)):
             raise UsageError(f"--dtype is {dtype!r}. Give a number type, such as uint16 or int32.")
+        if self.options["records"] == "":
+            raise UsageError("--records is empty. Give a key, or '.' for the top object's values.")
+        for column, target in self.files.items():
+            if target.glob or storage.is_file(target.base):
+                raise UsageError(f"--files {column} is {target}. Give the folder of its files.")
         names = self.options["columns"]
         if not all(names) or len(set(names)) < len(names):
             raise UsageError(f"--columns is {','.join(names)!r}. Give each column its own name.")
@@ -113,7 +121,7 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
         )
     if old is None or request.replace:
         roots = {name: Root(name, name, request.root, "")}
-        dataset = Dataset(old.id if old else 0, name, Settings(), roots, [])
+        dataset = Dataset(old.id if old else 0, name, Settings(infers_roles=True), roots, [])
     else:
         dataset = replace(old, roots=dict(old.roots))
     taken = {root for other in others for root in other.roots}
@@ -126,7 +134,17 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
         part: _pattern(dataset, target, f"{name}.{part}", shard_roots, taken)
         for part, target in request.sidecars.items()
     }
-    dataset.settings = Settings(
+    files = {
+        column: _pattern(dataset, target, f"{name}.{column}", shard_roots, taken)
+        for column, target in request.files.items()
+    }
+    # `--tokens a.b` needs the struct `a` in SQL.
+    fields_of = (n for n in (request.tokens, request.domain) if n and not dataset.column(n))
+    structs = [named.partition(".")[0] for named in fields_of if "." in named]
+    dataset.settings = replace(
+        before,
+        files=before.files | files,
+        skip_bad_rows=request.skip_bad_rows or before.skip_bad_rows,
         paths=list(dict.fromkeys([*before.paths, *paths])),
         sidecars=before.sidecars | sidecars,
         sidecars_only=request.sidecars_only or before.sidecars_only,
@@ -135,6 +153,7 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
         tokens=request.tokens or before.tokens,
         domain=request.domain or before.domain,
         payload=before.payload
+        | dict.fromkeys([*structs, *request.files], False)
         | dict.fromkeys(request.index, False)
         | dict.fromkeys(request.payload, True),
     )
@@ -203,3 +222,15 @@ def _options(request: Request, before: Options, settled: bool) -> Options:
                 "That changes its rows: pass --replace to start over."
             )
     return options
+
+
+def codec_name(encoding: str | None) -> str | None:
+    """One spelling for each encoding, and None for UTF-8."""
+    try:
+        b"a".decode(encoding or "utf-8", "ignore")
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"--encoding is {encoding!r}. Give a text encoding, such as cp1252 or shift_jis."
+        ) from None
+    name = codecs.lookup(encoding or "utf-8").name
+    return None if name in ("utf-8", "utf-8-sig") else name

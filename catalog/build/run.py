@@ -5,11 +5,15 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pyarrow as pa
+
 from catalog.build import commit
 from catalog.build.autosave import saving
+from catalog.build.inferred import Facts, infer
 from catalog.build.plan import BuildPlan, KnownShard, load_known, make_plan, recipe_of
 from catalog.build.request import Request, resolve
 from catalog.build.scan import Rules, ShardScan, ShardTask, scan_shard
+from catalog.build.summary import summarize
 from catalog.db import records, views
 from catalog.db.connection import Connection, open_if_built, scalar, transaction
 from catalog.db.records import Dataset, Settings
@@ -38,6 +42,8 @@ class BuildReport:
     """Shards that are not on disk, and stay in the catalog until `prune`."""
     bad: dict[str, str] = field(default_factory=dict)
     """Why each bad shard could not be indexed."""
+    understood: list[tuple[str, str]] = field(default_factory=list)
+    """If it changed the catalog: the formats, splits, columns and what was left out, by heading."""
 
 
 @dataclass
@@ -57,7 +63,7 @@ def build(db: Path, request: Request) -> BuildReport:
     with ExitStack() as stack:
         with objects.remembering(), reading(listed(request.paths, 1) or str(db), "shards"):
             request = request.pinned()
-            for target in (*request.paths, *request.sidecars.values()):
+            for target in (*request.paths, *request.sidecars.values(), *request.files.values()):
                 if not storage.exists(target.base):
                     raise ShardcatError(f"{target} does not exist. Check the path.")
             name = request.dataset_name
@@ -101,8 +107,12 @@ class _Build:
         self._db, self._request, self._dataset, self._plan = db, request, dataset, plan
         old, pruning = before.datasets.get(dataset.name), request.prune or request.replace
         self._report = BuildReport(dataset.name, missing=[] if pruning else plan.missing)
-        self._removed = list(plan.missing) if pruning else []
+        self._removed = plan.retired + (plan.missing if pruning else [])
         self._report.removed = len(self._removed)
+        self._inferred_for = sorted(plan.facts.keys() - {*self._removed, *plan.errors})
+        self._notes: list[str] = []
+        self._warnings: list[str] = []
+        self._inferred = self._infer([plan.facts[shard] for shard in self._inferred_for])
         # With no shard left to keep, old columns and types must not linger either.
         self._start_over = old is None or (
             bool(plan.paths) and not plan.may_keep and not self._report.missing
@@ -113,8 +123,20 @@ class _Build:
         self._outdated = before.had_bad or moved or old is None or old.settings != dataset.settings
         self._view_is_current = before.view_is_current
         self._totals, self._all_scanned = before.totals, False
-        self._warnings: list[str] = []
-        self._notes: list[str] = []
+
+    def _infer(self, shards: list[Facts]) -> dict[str, pa.Array]:
+        dataset, columns = self._dataset, infer(shards)
+        settings = dataset.settings
+        for name in [] if settings.infers_roles else sorted(columns.keys() & views.ROLES):
+            if name not in (settings.tokens, settings.domain):
+                del columns[name]
+                self._warnings.append(
+                    f"{dataset.name!r} keeps its {name}, though its folders are named {name}=... "
+                    "To take it from them, build it with --replace."
+                )
+        kinds = {name: records.type_bytes(column.type) for name, column in columns.items()}
+        dataset.settings = replace(settings, inferred=kinds)
+        return columns
 
     def run(self) -> BuildReport:
         tasks, report = self._plan.tasks, self._report
@@ -150,7 +172,9 @@ class _Build:
 
     def _rules(self) -> Rules:
         s = self._dataset.settings
-        return Rules(s.format, s.options, s.sidecars_only, s.payload, dict(self._decided))
+        return Rules(
+            s.format, s.options, s.sidecars_only, s.skip_bad_rows, s.payload, dict(self._decided)
+        )
 
     def _settled(self, scan: ShardScan, task: ShardTask) -> ShardScan:
         """The scan, redone if a shard ahead of it has since made other fields payload."""
@@ -172,6 +196,7 @@ class _Build:
             dataset, counted = self._current(connection)
             recipe = recipe_of(dataset.settings)
             touched = commit.write_scans(connection, dataset, scans, recipe, self._removed)
+            commit.write_inferred(connection, dataset, self._inferred_for, self._inferred)
             commit.drop_unused_roots(connection, dataset)
             if self._all_scanned:
                 self._check_named(dataset)
@@ -184,6 +209,7 @@ class _Build:
             )
             self._write_bad(connection, dataset)
             self._totals = _totals(connection, dataset.name)
+            self._report.understood = summarize(connection, dataset).lines(self._plan.listings)
         self._start_over, self._removed, self._view_is_current = False, [], True
 
     def _current(self, connection: Connection) -> tuple[Dataset, str | None]:
@@ -202,7 +228,7 @@ class _Build:
         return dataset, None if dropped else views.expression(old, "tokens")
 
     def _check_named(self, dataset: Dataset) -> None:
-        for name in (*self._request.index, *self._request.payload):
+        for name in (*self._request.index, *self._request.payload, *self._request.files):
             if (column := dataset.column(name)) is None:
                 names = [column.name for column in dataset.columns]
                 raise unknown("column", name, f"The dataset {dataset.name!r}", names)
@@ -259,7 +285,9 @@ class _Build:
 
 def _met_so_far(dataset: Dataset) -> Settings:
     """The settings, less those for columns that a later shard may yet bring."""
-    settings, names = dataset.settings, {column.name for column in dataset.columns}
+    settings = dataset.settings
+    named = filter(None, (settings.tokens, settings.domain, *settings.payload))
+    names = {name for name in named if views.find(dataset, name)}
     return replace(
         settings,
         tokens=settings.tokens if settings.tokens in names else None,

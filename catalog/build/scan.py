@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from catalog.build import sidecars
 from catalog.build.index_file import FieldIndex, FileIndex, index_file
 from loaders import formats, storage
 from loaders.arrays.names import row_name
@@ -23,7 +24,9 @@ class Place:
     relative: str
     format: str | None = None
     members: tuple[str, ...] = ()
-    """For a folder: its files' format, and their names in order."""
+    label: str = ""
+    """For a folder: its files' names in order, and their class. `format` is where a name or
+    content would not tell it."""
 
     def stat(self) -> Stamp:
         if self.format and (folder := formats.get(self.format).folder):
@@ -33,7 +36,7 @@ class Place:
     def survey(self) -> tuple[Stamp, dict[str, Any]]:
         """The stamp with its hash, and what the layout must note before a scan."""
         if self.format and (folder := formats.get(self.format).folder):
-            return folder.survey(self.path, self.relative, self.members)
+            return folder.survey(self.path, self.relative, self.members, self.label)
         return storage.stamp(self.path), {}
 
 
@@ -44,6 +47,8 @@ class PartTask:
     """What the catalog has, if anything."""
     redo: bool
     """Index it even if it is unchanged."""
+    companions: str = ""
+    """The end of its recipe, which differs when a file that it depends on does."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class ShardTask:
 
     def afresh(self) -> "ShardTask":
         """The same files, as a shard that the catalog has never seen."""
-        parts = {part: PartTask(todo.place, None, True) for part, todo in self.parts.items()}
+        parts = {part: replace(todo, before=None, redo=True) for part, todo in self.parts.items()}
         return replace(self, parts=parts, rows=None)
 
 
@@ -67,6 +72,7 @@ class Rules:
     format: str | None
     options: Options
     sidecars_only: bool
+    skip_bad_rows: bool
     named: Mapping[str, bool]
     """By column name: whether the user made it payload."""
     decided: Mapping[tuple[str, str], bool]
@@ -87,6 +93,7 @@ class PartScan:
     layout: Layout = field(default_factory=Layout)
     index: FileIndex | None = None
     """None if only the file's time or place is new."""
+    companions: str = ""
 
 
 @dataclass
@@ -96,6 +103,7 @@ class ShardScan:
     is_new: bool = False
     """It is new or has changed, and so gets a new id."""
     parts: dict[str, PartScan] = field(default_factory=dict)
+    bad_rows: dict[int, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     error: ShardcatError | None = None
 
@@ -120,6 +128,7 @@ def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
         if _has_new_count(task, scan):
             return scan_shard(rules, task.afresh())
         _count_rows(task, scan)
+        _check_ids(rules, scan)
     except ShardcatError as error:
         # A copy, since the traceback would keep the file mapped.
         scan.error, scan.parts = type(error)(str(error)), {}
@@ -136,7 +145,7 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     # A shard that has been scanned may only have a new time, which takes a look to tell.
     may_be_same = before is not None and bool(before.hash) and before.size == stamp.size
     if not part and rules.sidecars_only and not todo.place.members and not may_be_same:
-        name = rules.format or formats.by_name(path)
+        name = todo.place.format or rules.format or formats.by_name(path)
         if name is None:
             raise ShardcatError(f"The name of {path} does not tell its format. Pass --format.")
         scan.is_new = not same
@@ -144,9 +153,10 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
         is_packed = compression.is_named(path) or path.lower().endswith((".tgz", ".parquet"))
         size = stamp.size * (3 if is_packed else 1)
         layout = Layout(cached=True, cache_bytes=size)
-        scan.parts[part] = PartScan(todo.place, stamp, name, layout, FileIndex(-1))
+        scan.parts[part] = PartScan(todo.place, stamp, name, layout, FileIndex(-1), todo.companions)
         return
-    file = File(path, Options() if part else rules.options)
+    file = File(path, Options() if part else rules.options, is_shard=not part)
+    file.skipped = {} if rules.skip_bad_rows and not part else None
     stamp, file.layout.extra = todo.place.survey()
     same = same or (before is not None and stamp.hash == before.hash)
     scan.is_new = scan.is_new or not (part or same)
@@ -158,10 +168,14 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     index = index_file(file, name, lambda field: rules.choice(part, field))
     if not todo.place.stat().looks_like(stamp):
         raise file.bad("changed while it was scanned", "Build again once it is complete.")
+    if file.skipped:
+        if len(file.skipped) == index.rows > 1:
+            raise ShardcatError(f"{file.skipped[0]} No row of the file is good.")
+        scan.bad_rows, file.layout.extra["bad_rows"] = file.skipped, sorted(file.skipped)
     if part and formats.get(name).parse:
         # A manifest holds one offset a row, the shard's, so a text sidecar is read from the cache.
         file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
-    scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index)
+    scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index, todo.companions)
     scan.warnings += file.warnings
 
 
@@ -189,3 +203,20 @@ def _count_rows(task: ShardTask, scan: ShardScan) -> None:
             raise ShardcatError(
                 f"{path} has {rows:,} rows but {leader} has {scan.rows:,}. Recompute the sidecar."
             )
+
+
+def _check_ids(rules: Rules, scan: ShardScan) -> None:
+    """Rows pair by position. So a sidecar that has the shard's ids must have them in order."""
+    own = scan.parts[""]
+    for part, found in scan.parts.items():
+        if not (part and found.index and (theirs := found.index.fields.get("id"))):
+            continue
+        index = own.index
+        if index is None and rules.decided.get(("", "id")) is False and own.stamp.hash:
+            file = File(own.place.path, rules.options, skipped={} if rules.skip_bad_rows else None)
+            if not own.place.members:
+                name = own.place.format or formats.detect(file.path, rules.format)
+                index = index_file(file, name, lambda field: field != "id" or None)
+        ours = index.fields.get("id") if index else None
+        if ours and not (ours.payload or theirs.payload):
+            sidecars.check_order(own.place.path, ours.values, found.place.path, theirs.values)

@@ -6,9 +6,8 @@ import pyarrow as pa
 
 from catalog.build.index_file import FieldIndex
 from catalog.db.connection import Connection
-from catalog.db.records import Column, Dataset
+from catalog.db.records import BUILT_IN, Column, Dataset
 from catalog.db.sqltext import sql_type
-from catalog.db.views import BUILT_IN
 from loaders import settings
 from loaders.arrays.columns import is_list
 from loaders.arrays.names import free_name, row_name

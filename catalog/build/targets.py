@@ -2,14 +2,15 @@
 
 import fnmatch
 import glob
-import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import bracex
+
 from loaders import storage
-from loaders.errors import ShardcatError, reason
+from loaders.errors import ShardcatError, UsageError, reason
 from loaders.storage import objects
 from loaders.storage import paths as urls
 
@@ -18,6 +19,7 @@ _NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|index|config|.*_stats)\.json|__MACOSX|__pycache__"
     r"|_temporary|_delta_log|_(common_)?metadata|_SUCCESS.*|.*\.duckdb\.annotations"
 )
+_MOST_PATHS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,17 @@ def _is_pattern(parts: list[str]) -> bool:
         return True
 
 
+def unbraced(given: str | os.PathLike[str]) -> list[str]:
+    """The paths that a shell makes of `s-{000..099}.tar`, unless a file has that very name."""
+    path = os.fspath(given)
+    if "{" not in path or storage.exists(urls.absolute(path)):
+        return [path]
+    try:
+        return list(bracex.expand(path, keep_escapes=True, limit=_MOST_PATHS))
+    except bracex.ExpansionLimitException:
+        raise UsageError(f"{path} names over {_MOST_PATHS:,} files. Give their folder.") from None
+
+
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:
     """Sorts `2` before `10`, folder by folder."""
     parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
@@ -112,9 +125,6 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
         return
     except OSError as error:
         raise ShardcatError(f"Cannot list {folder}: {reason(error)}. Check its access.") from error
-    if any(entry.name == "state.json" for entry in entries) and (saved := _saved_files(folder)):
-        yield from saved
-        return
     for entry in entries:
         if not entry.name.startswith(".") and not _NOT_DATA.fullmatch(entry.name):
             yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
@@ -128,9 +138,6 @@ def _objects(folder: str, pattern: str) -> list[str]:
         hidden = any(part.startswith(".") or _NOT_DATA.fullmatch(part) for part in parts)
         if not hidden and (not pattern or _matches(parts, pattern.split("/"))):
             found.append(url)
-    for state in (url for url in objects.below(folder) if url.endswith("/state.json")):
-        if saved := set(_saved_files(home := os.path.dirname(state)) or ()):
-            found = [url for url in found if url in saved or not is_inside(url, home)]
     return sorted(found)
 
 
@@ -140,21 +147,3 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _saved_files(folder: str) -> list[str] | None:
-    """The shards of a Hugging Face `save_to_disk` folder, which may also hold stale caches."""
-    try:
-        with storage.open_file(os.path.join(folder, "state.json")) as file:
-            state = json.load(file)
-        names = [entry["filename"] for entry in state["_data_files"]]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        if isinstance(error, OSError) and urls.is_url(folder):
-            raise  # It was listed, and to go on would index the stale caches too.
-        return None
-    if state.get("_indices_data_files"):
-        raise ShardcatError(
-            f"{folder} was saved with an index mapping, so its files are not its rows. "
-            "Load it with `datasets`, call flatten_indices(), and save it again."
-        )
-    return [urls.resolve(folder, name) for name in names]

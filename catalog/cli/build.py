@@ -42,6 +42,16 @@ from loaders.units import plural
     type=click.Choice(["first", "last"]),
     help="The dot that ends a tar member's key.  [default: first]",
 )
+@click.option("--encoding", metavar="NAME", help="Of text files, such as cp1252.  [default: UTF-8]")
+@click.option(
+    "--records",
+    metavar="KEY",
+    help="Take a JSON file's rows from this key; '.' for all its values.",
+)
+@options.named_paths(
+    "--files", "files", "COL=DIR", "This column holds paths under DIR. Rows get the files' content."
+)
+@click.option("--skip-bad-rows", is_flag=True, help="List bad rows in `bad_rows`, and go on.")
 @click.option("--skip-bad", is_flag=True, help="List bad shards in `bad_shards`, and go on.")
 @options.workers
 @options.ray
@@ -63,6 +73,8 @@ def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
         f"{report.dataset}: {plural(report.rows, 'row')}{tokens} in "
         f"{plural(report.shards, 'shard')} ({done or 'nothing new'})"
     )
+    for heading, text in report.understood:
+        say(f"  {heading + ':':<12}{text}", aside=True)
 
 
 def _annotator_flags(command: options.Command) -> options.Command:

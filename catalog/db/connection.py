@@ -24,7 +24,7 @@ from loaders.units import size_setting
 
 Connection: TypeAlias = duckdb.DuckDBPyConnection
 
-VERSION = 1
+VERSION = 2
 _CONFIG: dict[str, Any] = {"storage_compatibility_version": "v1.4.0"}
 
 

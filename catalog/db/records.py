@@ -14,15 +14,21 @@ from catalog.db.connection import Connection, registered
 from catalog.db.sqltext import script
 from loaders import storage
 from loaders.arrays.from_json import numeric_kind
+from loaders.arrays.names import free_name
 from loaders.errors import unknown
 from loaders.formats.base import Options
-from loaders.manifest.header import ColumnInfo, DatasetInfo, Inventory
+from loaders.manifest.header import INFERRED, ColumnInfo, DatasetInfo, Inventory
 from loaders.manifest.identity import ShardIdentity, identities
 from loaders.read.file_table import FileTable
 from loaders.read.sequential import Shard, shards_of
 from loaders.storage import paths as urls
 from loaders.storage import roots
 from loaders.storage.roots import Root
+
+BUILT_IN = (
+    *("sample_id", "dataset", "shard_id", "shard", "shard_index", "row_idx", "dataset_row"),
+    *("source", "domain", "tokens", "draw_key"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,21 @@ class Settings:
     domain: str | None = None
     payload: dict[str, bool] = field(default_factory=dict)
     """The columns that --payload (True) and --index (False) named."""
+    files: dict[str, Pattern] = field(default_factory=dict)
+    """The columns of paths that --files named, each with its folder."""
+    skip_bad_rows: bool = False
+    inferred: dict[str, bytes] = field(default_factory=dict)
+    """The columns that come from the shards' paths, with their types as `Column` stores them."""
+    infers_roles: bool = False
+    """Whether such a column may be `source`, `domain` or `tokens` unasked. Version 1 had none."""
+
+
+def type_bytes(kind: pa.DataType) -> bytes:
+    return bytes(pa.schema({"": kind}).serialize())
+
+
+def _type_of(stored: bytes) -> pa.DataType:
+    return pa.ipc.read_schema(pa.py_buffer(stored)).field(0).type
 
 
 @dataclass
@@ -67,11 +88,11 @@ class Column:
 
     @property
     def stored_as(self) -> str:
-        return f"c{self.number}"
+        return f"{'i' if self.part == INFERRED else 'c'}{self.number}"
 
     @property
     def type_bytes(self) -> builtins.bytes:
-        return bytes(pa.schema({"": self.type}).serialize())
+        return type_bytes(self.type)
 
     @property
     def stored_type(self) -> pa.DataType:
@@ -95,8 +116,27 @@ class Dataset:
     def annotations(self) -> set[str]:
         return {column.part for column in self.columns} - {"", *self.settings.sidecars}
 
+    @property
+    def inferred(self) -> list[Column]:
+        """The columns that come from paths, less those whose names the data itself has."""
+        taken = {name.lower() for c in self.columns for name in (c.name, c.sql_name)}
+        found = []
+        for number, (name, stored) in enumerate(self.settings.inferred.items()):
+            if name.lower() not in taken:
+                sql_name = f"data_{name}" if name.lower() in BUILT_IN else name
+                taken.add((sql_name := free_name(sql_name, taken)).lower())
+                kind = _type_of(stored)
+                found.append(
+                    Column(number, name, sql_name, INFERRED, name, False, "", kind, False, 0)
+                )
+        return found
+
+    @property
+    def all_columns(self) -> list[Column]:
+        return [*self.columns, *self.inferred]
+
     def column(self, name: str) -> Column | None:
-        return next((column for column in self.columns if column.name == name), None)
+        return next((column for column in self.all_columns if column.name == name), None)
 
     def path(self, root: str, relative: str) -> str:
         return urls.resolve(self.roots[root].path, relative)
@@ -107,7 +147,7 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
     columns = defaultdict(list)
     for dataset_id, *values in connection.sql("FROM _index.columns ORDER BY number").fetchall():
         column = Column(*values)
-        column.type = pa.ipc.read_schema(pa.py_buffer(column.type)).field(0).type
+        column.type = _type_of(column.type)
         columns[dataset_id].append(column)
     known = [Root(*values) for values in connection.sql(script("roots")).fetchall()]
     beside = {root.name: urls.resolve(str(db.parent), root.relative) for root in known}
@@ -171,6 +211,8 @@ def load_inventory(connection: Connection, datasets: dict[str, Dataset]) -> Inve
     """The catalog as a manifest lists it."""
     shards = connection.sql(script("inventory_shards")).to_arrow_table().combine_chunks()
     files = connection.sql("SELECT * EXCLUDE (recipe) FROM _index.files ORDER BY shard_id, part")
+    if any(dataset.inferred for dataset in datasets.values()):  # A version-1 catalog has no table.
+        files = connection.sql(script("inventory_files"))
     unscanned = connection.sql(script("unscanned_datasets")).fetchall()
     return Inventory(
         [_describe(dataset, (dataset.id,) in unscanned) for dataset in datasets.values()],
@@ -210,7 +252,7 @@ def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:
     for column in dataset.columns:
         totals[column.part] += column.bytes
     columns = []
-    for column in sorted(dataset.columns, key=lambda column: bool(column.part)):
+    for column in sorted(dataset.all_columns, key=lambda column: bool(column.part)):
         kind, dtype = (column.kind, "") if column.kind else numeric_kind(column.type)
         share = column.bytes / max(totals[column.part], 1)
         columns.append(

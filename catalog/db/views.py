@@ -1,6 +1,7 @@
 """Write the views `by_dataset.<name>` and `samples` from the recorded columns."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal
 
 import pyarrow as pa
@@ -12,26 +13,52 @@ from loaders.arrays.columns import is_list
 from loaders.arrays.widen import TEXT, widen_all
 from loaders.errors import ShardcatError, listed, unknown
 
-BUILT_IN = (
-    *("sample_id", "dataset", "shard_id", "shard", "shard_index", "row_idx", "dataset_row"),
-    *("source", "domain", "tokens", "draw_key"),
-)
-
 Role = Literal["source", "domain", "tokens"]
 
-_ROLES: tuple[Role, ...] = ("source", "domain", "tokens")
+ROLES: tuple[Role, ...] = ("source", "domain", "tokens")
 _UNION_WIDTH = 16
 _COMMENT = "A row for each sample of every dataset."
 """Marks `samples` as written in its present form. Change it to have builds rewrite the view."""
 
 
+def rows_of(dataset: Dataset) -> str:
+    """The dataset's table, or a subquery that adds the inferred columns to it."""
+    columns = [
+        f"(min(value) FILTER (name = {literal(c.field)}))::{sql_type(c.type)} AS {c.stored_as}"
+        for c in dataset.inferred
+    ]
+    if not columns:
+        return dataset.table
+    return f"({script('inferred_rows', table=dataset.table, columns=', '.join(columns))})"
+
+
+def find(dataset: Dataset, name: str) -> Column | None:
+    """The column of this name, or else the field of a struct that `a.b` names, as a column."""
+    if (column := dataset.column(name)) or not (column := dataset.column(name.partition(".")[0])):
+        return column
+    kind, path = column.stored_type, name.split(".")[1:]
+    for field in path:
+        if not pa.types.is_struct(kind) or field not in kind.names:
+            return None
+        kind = kind.field(field).type
+    return replace(_Field(**vars(column)), name=name, type=kind)
+
+
+class _Field(Column):
+    @property
+    def stored_as(self) -> str:
+        return ".".join([super().stored_as, *map(quoted, self.name.split(".")[1:])])
+
+
 def feeding(dataset: Dataset, role: Role) -> Column | None:
     """The data's column behind a built-in one."""
     named = {"tokens": dataset.settings.tokens, "domain": dataset.settings.domain}.get(role)
-    column = dataset.column(named or role)
+    column = find(dataset, named or role)
     if column is None:
         if named:
-            names = [column.name for column in dataset.columns]
+            names = [column.name for column in dataset.all_columns]
+            structs = (c for c in dataset.columns if pa.types.is_struct(c.type))
+            names += [f"{c.name}.{field}" for c in structs for field in c.type.names]
             raise unknown("column", named, f"For --{role}, the dataset {dataset.name!r}", names)
         return None
     if role == "tokens":
@@ -63,9 +90,9 @@ def visible(dataset: Dataset) -> list[Column]:
 
     def is_shown_as(column: Column, role: Role) -> bool:
         same = pa.types.is_integer(column.type) if role == "tokens" else column.type == TEXT
-        return column.name == role and same and feeding(dataset, role) is column
+        return column.name == role and same and feeding(dataset, role) == column
 
-    return [c for c in dataset.columns if not any(is_shown_as(c, role) for role in _ROLES)]
+    return [c for c in dataset.all_columns if not any(is_shown_as(c, role) for role in ROLES)]
 
 
 def write_dataset_view(connection: Connection, dataset: Dataset) -> None:
@@ -74,7 +101,7 @@ def write_dataset_view(connection: Connection, dataset: Dataset) -> None:
         script(
             "dataset_view",
             view=quoted(dataset.name),
-            table=dataset.table,
+            table=rows_of(dataset),
             shards=script("shard_facts"),
             name=literal(dataset.name),
             source=expression(dataset, "source"),
@@ -130,8 +157,8 @@ def is_current(connection: Connection) -> bool:
 
 def _rows(dataset: Dataset, columns: list[str]) -> str:
     built_in = ["r.sample_id", f"{literal(dataset.name)} AS dataset", "r.shard_id", "r.draw_key"]
-    built_in += [f"{expression(dataset, role)} AS {role}" for role in _ROLES]
-    return f"SELECT {', '.join(built_in + columns)} FROM {dataset.table} r"
+    built_in += [f"{expression(dataset, role)} AS {role}" for role in ROLES]
+    return f"SELECT {', '.join(built_in + columns)} FROM {rows_of(dataset)} r"
 
 
 def _union(queries: list[str]) -> str:

@@ -14,6 +14,7 @@ from catalog.inspect.tallies import amounts, mixture_of, tally
 from catalog.inspect.verify import manifest_tasks
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
+from loaders.manifest.header import INFERRED
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.options import ReadOptions
 from loaders.read.sequential import Shard
@@ -39,9 +40,9 @@ def describe_catalog(db: Path) -> dict[str, Any]:
                 "sql_name": column.sql_name if column in shown else column.name,
                 "type": column.kind or sql_type(column.type),
                 "payload": bool(column.payload),
-                "from": column.part or None,
+                "from": "path" if column.part == INFERRED else column.part or None,
             }
-            for column in dataset.columns
+            for column in dataset.all_columns
         ]
         row["root"] = dataset.roots[dataset.name].path
         row["formats"] = sorted(formats_of.get(dataset.name, []))

@@ -48,8 +48,11 @@ def _remedy(message: str, datasets: dict[str, Dataset]) -> str:
         return "Queries only read the catalog. To change it, use `catalog shell`."
     missing = re.search(r'column (?:named )?"(.+?)"', message)
     name = missing[1].lower() if missing and "Binder" in message else None
+    # `meta.url`, where `meta` is no column, is taken for a column of a table.
+    if table := re.search(r'Referenced table "(.+?)" not found', message):
+        name = table[1].lower()
     for dataset in datasets.values():
-        for column in dataset.columns:
+        for column in dataset.all_columns:
             if column.payload and column.name.lower() == name:
                 return _is_payload(column)
             if column.sql_name.lower() == name:

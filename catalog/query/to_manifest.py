@@ -126,7 +126,7 @@ def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -
             raise ShardcatError(
                 f"A manifest keeps the name {name!r} for itself. Rename it with AS."
             )
-    own = {column.sql_name for dataset in datasets.values() for column in dataset.columns}
+    own = {column.sql_name for dataset in datasets.values() for column in dataset.all_columns}
     columns = {"sample_id": "c.sample_id::BIGINT"}
     for name, kind in kinds.items():
         # To SQL, `0.5` is a decimal and a sum has 128 bits. Neither would become a tensor.
@@ -150,7 +150,7 @@ def _locators(connection: Connection, datasets: dict[str, Dataset]) -> tuple[lis
         added.append(f"l.source AS {quoted(SOURCE)}")
     tables = (
         f"SELECT sample_id, byte_offset, byte_length, {views.expression(dataset, 'source')} "
-        f"AS source FROM {dataset.table} r"
+        f"AS source FROM {views.rows_of(dataset)} r"
         for dataset in used
     )
     join = f"LEFT JOIN ({' UNION ALL '.join(tables)}) l ON l.sample_id = c.sample_id"

@@ -180,9 +180,10 @@ def _check_supply(
         f"SELECT {name}, rows, available, wanted, budget, share FROM _budgets ORDER BY id"
     ).fetchall()
     if not any(count for _, count, *_ in rows):
-        raise ShardcatError(
-            f"There is nothing to select: {_why_nothing(request, no_score, no_tokens)}"
-        )
+        why = _why_nothing(request, no_score, no_tokens)
+        if not scalar(connection, "SELECT sum(rows) FROM datasets"):
+            why = "the files in the catalog hold no rows. Check them."
+        raise ShardcatError(f"There is nothing to select: {why}")
     if not any(count and share for _, count, _, _, _, share in rows):
         raise ShardcatError(
             f"The weights name no domain that has rows. The data has: "

@@ -4,15 +4,13 @@ import re
 
 from loaders import storage
 from loaders.errors import ShardcatError
-from loaders.formats import arrow, compression, image_folder, parquet
-from loaders.formats.base import Format
+from loaders.formats import arrow, compression, loose, parquet, tensor, text
+from loaders.formats.base import Format, Options
 from loaders.formats.tar import format as tar
-from loaders.formats.tensor import bin, npy, pt
-from loaders.formats.text import csv, jsonl, tsv
 
-_MODULES = (parquet, arrow, jsonl, tar, tsv, csv, pt, npy, bin, image_folder)
+_ALL = (parquet.FORMAT, arrow.FORMAT, tar.FORMAT, *text.FORMATS, *tensor.FORMATS, *loose.FORMATS)
 
-FORMATS: dict[str, Format] = {module.FORMAT.name: module.FORMAT for module in _MODULES}
+FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
 NAMES = tuple(FORMATS)
 BY_OFFSET = tuple(name for name, format in FORMATS.items() if format.by_offset)
 _BY_SUFFIX = {suffix: name for name in reversed(NAMES) for suffix in FORMATS[name].suffixes}
@@ -27,6 +25,11 @@ def get(name: str) -> Format:
 def by_name(path: str) -> str | None:
     """The format that the extension suggests."""
     return _BY_SUFFIX.get(compression.split_name(path)[1])
+
+
+def by_index(path: str, options: Options) -> str | None:
+    """The format that claims a file, for the index that lies beside it."""
+    return next((f.name for f in _ALL if f.claims and f.claims(path, options)), None)
 
 
 def detect(path: str, given: str | None = None) -> str:
@@ -48,7 +51,7 @@ def detect(path: str, given: str | None = None) -> str:
     if matches and (not head.isascii() or b"\0" in head):
         return max(matches, key=matches.__getitem__)
     guesses = (name for name, f in FORMATS.items() if f.guess and f.guess(path, head))
-    if name := named or next(guesses, None):
+    if name := (named if named and not FORMATS[named].folder else next(guesses, named)):
         return name
     raise ShardcatError(
         f"Cannot tell the format of {path}. Pass --format with one of: {', '.join(NAMES)}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias
@@ -31,6 +32,10 @@ class Options:
     window: int | None = None
     dtype: str | None = None
     key_split: str = "first"
+    encoding: str | None = None
+    """Of text files, by the name that `codecs.lookup` gives. None is UTF-8."""
+    records: str | None = None
+    """The key of a JSON file's top object that holds its rows, or '.' for that object's values."""
 
 
 @dataclass
@@ -56,6 +61,27 @@ class File:
     """During a scan: whether a field is known to be payload."""
     memo: dict[str, Any] = field(default_factory=dict)
     """What a format has worked out while reading, and need not again."""
+    is_shard: bool = False
+    """During a scan: whether it is a shard's own file."""
+    skipped: dict[int, str] | None = None
+    """During a scan with --skip-bad-rows: why each bad row is left out."""
+
+    @cached_property
+    def bad_rows(self) -> frozenset[int]:
+        """After the scan: the rows that it left out. They keep their numbers."""
+        return frozenset(self.layout.extra.get("bad_rows", ()))
+
+    def skip(self, row: int, error: ShardcatError) -> None:
+        """Raise the error, unless this row is to be left out.
+
+        If it returns, `scan` and `batches` must still give a row in that place. Nobody reads it.
+        """
+        if self.skipped is not None:
+            self.skipped.setdefault(row, str(error))
+        elif row not in self.bad_rows:
+            is_scan = self.choice is not None and self.is_shard
+            hint = " To go on without such rows, pass --skip-bad-rows." if is_scan else ""
+            raise type(error)(f"{error}{hint}") from error.__cause__
 
     def bad(self, problem: str, remedy: str = "Repair or replace the file.") -> ShardcatError:
         return ShardcatError(f"{self.path} {problem}. {remedy}")
@@ -126,8 +152,8 @@ class Folder:
     """The names of files that describe the others."""
     stat: Callable[[str, str, Sequence[str]], Stamp]
     """`storage.stat`, given the folder, its path from the root, and its files' names."""
-    survey: Callable[[str, str, Sequence[str]], tuple[Stamp, dict[str, Any]]]
-    """The same for `storage.stamp`. It also gives the layout's `extra`."""
+    survey: Callable[[str, str, Sequence[str], str], tuple[Stamp, dict[str, Any]]]
+    """The same for `storage.stamp`, given also its label. It gives the layout's `extra` too."""
     member: Callable[[File, int], str]
     """The path of a row's file."""
 
@@ -141,6 +167,12 @@ class Format:
     suffixes: tuple[str, ...]
     minor_suffixes: tuple[str, ...] = ()
     """Those that more often describe a dataset than hold it. They count where nothing else does."""
+    is_last_resort: bool = False
+    """Its files count only in a folder that has none of any other format."""
+    claims: Callable[[str, Options], bool] | None = None
+    """Whether an index beside a file makes it this format's, whatever its name and content say."""
+    companions: Callable[[str], list[str]] = lambda path: []
+    """The other files that a shard's rows depend on, such as that index. They are never shards."""
     magic: bytes = b""
     """A regular expression for the first bytes of a file. A match outweighs the file's name."""
     guess: Callable[[str, bytes], bool] | None = None

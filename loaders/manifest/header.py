@@ -23,6 +23,10 @@ STRATUM, RANK, SIZE, MEMBER = "@stratum", "@rank", "@size", "@member"
 LABELS = ("dataset", "source", "shard")
 """Columns that every manifest can give, carried or not."""
 
+INFERRED = " "
+"""The part of the columns that come from a shard's path. No sidecar can have this name. It has no
+file: the values are in the `extra` of the shard's own, under `inferred`, as text."""
+
 ROW_MASK = (1 << 32) - 1
 
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from loaders import storage
 from loaders.arrays.codes import Numbering
 from loaders.arrays.columns import Ints, is_list
-from loaders.errors import ShardcatError
+from loaders.errors import ShardcatError, listed
 from loaders.manifest import header, strata
 from loaders.manifest.checksums import add_checksums
 from loaders.manifest.fingerprint import Fingerprint
@@ -49,7 +49,7 @@ def write_manifest(
     first = next(stream, None)
     if first is None:
         raise ShardcatError(
-            f"The query matches no rows, so {target} was not written. Loosen its conditions."
+            f"The query matches no rows, so {target} was not written. {_why_no_rows(inventory)}"
         )
     schema = first.schema.with_metadata({header.VERSION_KEY: str(header.VERSION)})
     with publish(target) as scratch:
@@ -152,3 +152,12 @@ class _Tally:
         )
         sources = pa.table({"name": pa.array(self._sources.values, pa.large_string())})
         return summary, {"shards": shards, "files": files, "sources": sources}
+
+
+def _why_no_rows(inventory: Inventory) -> str:
+    shards = inventory.shards
+    filled = set(shards.filter(shards["rows"].to_numpy() > 0)["dataset"].unique().to_pylist())
+    if not (empty := [repr(d.name) for d in inventory.datasets if d.name not in filled]):
+        return "Loosen its conditions."
+    remedy = "If the query reads another dataset, loosen its conditions." if filled else ""
+    return f"The files of {listed(empty)} hold no rows: check them. {remedy}".rstrip()

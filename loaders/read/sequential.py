@@ -17,8 +17,9 @@ from loaders.arrays.widen import HUGE, conform, from_python
 from loaders.formats.base import Fields, File
 from loaders.formats.tensor.arrays import as_arrow
 from loaders.manifest.file import Locations, Manifest
-from loaders.manifest.header import ColumnInfo, DatasetInfo
+from loaders.manifest.header import INFERRED, ColumnInfo, DatasetInfo
 from loaders.media.decoders import Decoder
+from loaders.read.constants import Constants
 from loaders.read.file_table import FileTable
 from loaders.read.route import Route, wanted_parts
 from loaders.read.shard_file import ShardFile
@@ -41,20 +42,31 @@ class Shard:
         return self.entries[""].rows
 
     @property
+    def good_rows(self) -> int:
+        return self.rows - len(self.entries[""].file.bad_rows)
+
+    @property
     def path(self) -> str:
         return self.entries[""].file.path
 
     def stretches(
         self, names: Sequence[str] | None, rows: int, decoders: Mapping[str, Decoder] | None
     ) -> Iterator["Stretch"]:
-        """`rows` rows at a time. With no `decoders`, columns that are stored as Arrow stay so."""
-        parts = []
+        """`rows` rows at a time, less bad ones. With no `decoders`, Arrow columns stay so."""
+        parts, own, inferred = [], self.entries[""], []
         for part, wanted in wanted_parts(self.dataset, names).items():
-            if entry := self.entries.get(part):
+            if part == INFERRED:
+                source = Constants(wanted.columns, [own].__getitem__, 1)
+                inferred.append(Route(wanted, own.format, source, {}, [own].__getitem__))
+            elif entry := self.entries.get(part):
                 request = wanted.request(entry.format, False, False, {})
                 parts.append((wanted, entry, request, _recut(entry, request.fields, rows)))
+        bad = np.array(sorted(own.file.bad_rows), np.int64)
         for start in range(0, self.rows, rows):
             numbers = np.arange(start, min(start + rows, self.rows))
+            numbers = np.delete(
+                numbers, bad[slice(*bad.searchsorted([start, start + rows]))] - start
+            )
             routes = [
                 Route(
                     wanted,
@@ -66,9 +78,9 @@ class Shard:
                 for wanted, entry, request, batches in parts
             ]
             zeros = np.zeros_like(numbers)
-            yield Stretch(
-                Locations((self.id << 32) + numbers, zeros, numbers, zeros, zeros), routes
-            )
+            at = Locations((self.id << 32) + numbers, zeros, numbers, zeros, zeros)
+            if len(at):
+                yield Stretch(at, routes + inferred)
         for *_, batches in parts:
             next(batches, None)  # The end of a file is where its row count is checked.
 

@@ -8,8 +8,9 @@ import numpy as np
 from loaders import formats
 from loaders.arrays.columns import Found, Ints, Places, groups, merge_columns
 from loaders.manifest.file import Locations
-from loaders.manifest.header import DatasetInfo
+from loaders.manifest.header import INFERRED, DatasetInfo
 from loaders.media.decoders import Decoder
+from loaders.read.constants import Constants
 from loaders.read.local import MappedRecords
 from loaders.read.remote import RemoteRecords
 from loaders.read.route import Route, wanted_parts
@@ -48,17 +49,25 @@ class ShardReader:
         """For each part: each shard's file and route, and the route that all share, if any."""
         wanted = [wanted_parts(dataset, names) for dataset in datasets]
         for part in dict.fromkeys(part for parts in wanted for part in parts):
-            files, routes = table.of_part(part), np.full(len(dataset_codes), -1)
+            files, routes = (
+                table.of_part("" if part == INFERRED else part),
+                np.full(len(dataset_codes), -1),
+            )
             for shards in table.alike(files, dataset_codes):
                 if (columns := wanted[dataset_codes[shards[0]]].get(part)) is None:
                     continue
                 first = files[shards[0]]
                 format = formats.get(table.table["format"][first].as_py())
-                access = bool(table.cached[first]), bool(table.remote[first])
-                share = 1.0 if columns.dataset.unscanned else sum(c.share for c in columns.columns)
-                origin = Origin((columns.dataset.name, part), files[shards], share, user)
-                request = replace(columns.request(format, *access, decoders), origin=origin)
-                source = next(kind for kind in SOURCES if kind.serves(request))(context, request)
+                source: Source
+                if part == INFERRED:
+                    source = Constants(columns.columns, table.entry, len(table.rows))
+                else:
+                    access = bool(table.cached[first]), bool(table.remote[first])
+                    share = sum(column.share for column in columns.columns)
+                    share = 1.0 if columns.dataset.unscanned else share
+                    origin = Origin((columns.dataset.name, part), files[shards], share, user)
+                    request = replace(columns.request(format, *access, decoders), origin=origin)
+                    source = next(k for k in SOURCES if k.serves(request))(context, request)
                 routes[shards] = len(self._routes)
                 self._routes.append(Route(columns, format, source, decoders, table.entry))
             used = np.unique(routes[dataset_codes >= 0])

@@ -2,6 +2,10 @@
 
 DELETE FROM _index.files
 WHERE shard_id IN (SELECT shard_id FROM _index.shards WHERE dataset_id = {id});
+DELETE FROM _index.bad_rows
+WHERE shard_id IN (SELECT shard_id FROM _index.shards WHERE dataset_id = {id});
+DELETE FROM _index.inferred
+WHERE shard_id IN (SELECT shard_id FROM _index.shards WHERE dataset_id = {id});
 DELETE FROM _index.shards WHERE dataset_id = {id};
 DELETE FROM _index.bad_shards WHERE dataset_id = {id};
 DROP VIEW IF EXISTS by_dataset.{view};

@@ -29,6 +29,10 @@ def test_labels_are_folder_names_and_clutter_is_ignored(cat, caplog):
     cat.build("data")
 
     expected = [{"image": data, "path": p, "label": p.split("/")[1]} for p, data in images.items()]
+    splits = {"train": "train", "val": "validation"}
+    for row in expected:
+        row["split"] = splits[row["path"].split("/")[0]]
+        row["label_id"] = ["cat", "dog", "fox"].index(row["label"])
     assert rows_of(cat, images="bytes") == expected
     assert fetch(cat, "SELECT path, label, image_length FROM samples ORDER BY dataset_row") == [
         (row["path"], row["label"], len(row["image"])) for row in expected

@@ -48,13 +48,15 @@ def stat(folder: str, relative: str, names: Sequence[str]) -> Stamp:
     return Stamp(sum(stamp.size for stamp in stamps), xxhash.xxh3_64_intdigest(times) >> 1)
 
 
-def survey(folder: str, relative: str, names: Sequence[str]) -> tuple[Stamp, dict[str, Any]]:
+def survey(
+    folder: str, relative: str, names: Sequence[str], label: str
+) -> tuple[Stamp, dict[str, Any]]:
     """The folder's stamp, and the notes for its layout. `relative` is its path from the root."""
     now = stat(folder, relative, names)
     metadata = _metadata_files(folder, relative)
     notes = {
         "folder": relative,
-        "label": os.path.basename(folder),
+        "label": label,
         "images": {name: _hash(_read(os.path.join(folder, name))) for name in names},
         "metadata": {name: storage.stamp(paths.resolve(folder, name)).hash for name in metadata},
     }

@@ -1,0 +1,42 @@
+"""The class of each folder of loose files, and its number."""
+
+import os
+from collections.abc import Collection
+
+from catalog.build.inferred import split_named
+from loaders.storage import objects
+from loaders.storage import paths as urls
+
+
+def labels_of(folders: Collection[str]) -> dict[str, str]:
+    """A folder's name, or its parent's where all have one name, as `<class>/images` do."""
+    own = {folder: os.path.basename(folder) for folder in folders}
+    above = {folder: os.path.basename(os.path.dirname(folder)) for folder in folders}
+    classes = {folder for folder, name in above.items() if not split_named(name)}
+    is_nested = len({above[folder] for folder in classes}) > 1 == len({own[f] for f in classes})
+    return own | {folder: above[folder] for folder in classes} if is_nested else own
+
+
+def label_ids(labels: Collection[str], root: str) -> dict[str, int]:
+    """Numbers in the order of the names. One split, built alone, counts the others' classes too."""
+    names = {label for label in labels if label not in ("train", "validation", "val", "test")}
+    if len(names) < 2 and not split_named(os.path.basename(root)):
+        return {}
+    if split_named(os.path.basename(root)):
+        parent = os.path.dirname(root)
+        for split in filter(split_named, _subfolders(parent)):
+            if names & (classes := _subfolders(f"{parent}/{split}")):
+                names |= classes
+    return {name: number for number, name in enumerate(sorted(names))} if len(names) > 1 else {}
+
+
+def _subfolders(folder: str) -> set[str]:
+    try:
+        if urls.is_url(folder):
+            parts = (url[len(folder) + 1 :].partition("/") for url in objects.below(folder))
+            names = {name for name, slash, _ in parts if slash}
+        else:
+            names = {entry.name for entry in os.scandir(folder) if entry.is_dir()}
+    except (PermissionError, NotADirectoryError):
+        return set()
+    return {name for name in names if not name.startswith((".", "__"))}

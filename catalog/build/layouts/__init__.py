@@ -1,0 +1,13 @@
+"""Folders that other tools write, in which not every file is a shard."""
+
+from catalog.build.layouts import delta, dolma, huggingface, img2dataset, unread
+from catalog.build.layouts.base import Layout
+
+LAYOUTS: tuple[Layout, ...] = (
+    unread.refuse,
+    huggingface.apply,
+    delta.apply,
+    img2dataset.apply,
+    dolma.apply,
+)
+"""Each sees the files that those before it have left."""
