@@ -1,11 +1,13 @@
-"""JSON Lines, plain or compressed, and files that hold one JSON array.
+"""JSON Lines, plain or compressed, and files that hold one JSON document.
 
 Each object is a row. Any other value is a row with the single field `value`.
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import msgspec
@@ -14,38 +16,43 @@ import pyarrow as pa
 
 from loaders import settings
 from loaders.arrays.widen import from_python
-from loaders.errors import RowError, reason
+from loaders.errors import RowError, ShardcatError, reason
 from loaders.formats.base import Chunk, Fields, File, Format, Subset, record_batch, transposed
-from loaders.formats.compression import split_name
-from loaders.formats.text import json_decode
-from loaders.formats.text.lines import Lines, first_text, lines_in, open_utf8, peek, read_lines
+from loaders.formats.compression import open_stream, split_name
+from loaders.formats.text import json_decode, json_document
+from loaders.formats.text.lines import Lines, lines_in, not_utf8, open_utf8, peek, text_cut
 
-_ARRAY_ROWS = 4096
+_DOCUMENT_ROWS = 4096
+_FIRST_LINES = 16
+_LINE_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_PADDING = b"\xef\xbb\xbf \t\r\n"
+_DOCUMENT_START = re.compile(rb'\[\s*\{\s*"[^"]*"\s*:|\{\s*\n\s*"[^"]*"\s*:|\[\s*\n.*[,[]\s*\n')
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def scan(file: File) -> Iterator[Chunk]:
-    deepest, size = settings.NESTING.value, 0
+    deepest, size, count = settings.NESTING.value, 0, 0
+    rows: list[dict[str, Any]] = []
     for unit, lines in _records(file):
-        rows: list[dict[str, Any]] = []
-        try:
-            for text in lines.texts:
+        rows = []
+        for text in lines.texts:
+            try:
                 value = json_decode.checked_loads(text, deepest)
-                rows.append(value if type(value) is dict else {"value": value})
-        except RowError as error:
-            raise RowError(f"{file.path} {unit} {lines.numbers[len(rows)]:,}: {error}") from None
-        except ValueError as error:
-            raise file.bad(
-                f"{unit} {lines.numbers[len(rows)]:,} is not JSON ({_explain(error)})",
-                "Repair it: each line must hold one whole value, in UTF-8.",
-            ) from error
-        names = dict.fromkeys(name for row in rows for name in row)
+            except (RowError, ValueError) as error:
+                where = f"{unit} {lines.numbers[len(rows)]:,}"
+                file.skip(count + len(rows), _refusal(file, where, text, error))
+                value = {}
+            rows.append(value if type(value) is dict else {"value": value})
+        names = dict.fromkeys(chain.from_iterable(rows))
         settings.COLUMNS.check(len(names), f"The count of keys in {file.path}")
         values = {name: from_python(column) for name, column in transposed(rows, names).items()}
-        size += int(lines.lengths.sum()) + 8 * len(rows)
+        size, count = size + int(lines.lengths.sum()) + 8 * len(rows), count + len(rows)
         spans = None if file.layout.cached else (lines.offsets, lines.lengths)
         yield Chunk(len(rows), values, spans=spans)
     file.layout.cache_bytes = size if file.layout.cached else 0
+    is_lone = count == 1 and not file.options.records and file.memo.get("start") == b"{"
+    if is_lone and file.is_shard and split_name(file.path)[1] not in _LINE_SUFFIXES:
+        json_document.note_container(file, rows[0])
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
@@ -70,68 +77,101 @@ def narrow(records: list[bytes], fields: Collection[str]) -> list[bytes]:
     return list(map(narrowed, records))
 
 
-def _explain(error: ValueError) -> str:
+def _refusal(file: File, where: str, text: bytes, error: Exception) -> ShardcatError:
+    if isinstance(error, RowError):
+        return RowError(f"{file.path} {where}: {error}")
+    if isinstance(error, UnicodeError):
+        return not_utf8(file, where)
+    why = reason(error)
     if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg} at character {error.pos + 1}"
-    return reason(error)
+        why = f"{error.msg} at character {error.pos + 1} of {text[:40].decode(errors='replace')!r}"
+    return file.bad(
+        f"{where} is not JSON ({why})",
+        "Repair it: each line must hold one whole value, with no comment or trailing comma.",
+    )
 
 
 def _records(file: File) -> Iterator[tuple[str, Lines]]:
     """The rows' texts, with the word for what their numbers count."""
-    with open_utf8(file) as (stream, offset):
-        if peek(stream).lstrip().startswith(b"{"):  # Most files, which are then fetched only once.
-            for lines in lines_in(file, stream, offset):
-                yield "line", lines.without_blanks()
-            return
-    if (items := _array_items(file)) is not None:
-        file.layout.cached = True
-        for start in range(0, len(items), _ARRAY_ROWS):
-            texts = [bytes(item) for item in items[start : start + _ARRAY_ROWS]]
-            lengths, numbers = np.array(list(map(len, texts))), np.arange(len(texts)) + start + 1
-            yield "item", Lines(texts, np.zeros_like(lengths), lengths, numbers)
-        return
-    for lines in read_lines(file):
-        yield "line", lines.without_blanks()
+    if not file.options.records:
+        with open_utf8(file) as (stream, offset):
+            if (blocks := _as_lines(file, stream, offset)) is not None:
+                yield from (("line", lines) for lines in blocks)
+                return
+    file.layout.cached = True
+    items = json_document.rows_in(file)
+    for start in range(0, len(items), _DOCUMENT_ROWS):
+        texts = [bytes(item) for item in items[start : start + _DOCUMENT_ROWS]]
+        lengths, numbers = np.array(list(map(len, texts))), np.arange(len(texts)) + start + 1
+        yield "item", Lines(texts, np.zeros_like(lengths), lengths, numbers)
 
 
-def _has_text(stream: BinaryIO) -> bool:
-    return not all(map(bytes.isspace, iter(lambda: stream.read(1 << 16), b"")))
-
-
-def _array_items(file: File) -> list[Any] | None:
-    """The items' texts if the whole file is one array, rather than an array on each line."""
-    with open_utf8(file) as (stream, _):
-        head = stream.read(1 << 16).lstrip()
-        if not head.startswith(b"["):
-            return None
-        first_line = (head + stream.readline(settings.LINE.value)).partition(b"\n")
-        try:
-            whole_line = json_decode.loads(first_line[0])
-        except (ValueError, RowError):
-            whole_line = None
-        text = b"".join(first_line)
-        if whole_line is not None:
-            more = first_line[2].strip() or _has_text(stream)
-            is_json = split_name(file.path)[1] == ".json"
-            if more or not (is_json or all(type(item) is dict for item in whole_line)):
-                return None
-        text += stream.read()
+def _as_lines(file: File, stream: BinaryIO, offset: int) -> Iterator[Lines] | None:
+    """The file's lines, or None if it is a document."""
+    is_array = peek(stream).lstrip().startswith(b"[")
+    blocks = (lines.without_blanks() for lines in lines_in(file, stream, offset))
+    blocks = (lines for lines in blocks if lines.texts)
     try:
-        try:
-            return msgspec.json.decode(text, type=list[msgspec.Raw])
-        except ValueError:
-            return [json.dumps(item).encode() for item in json.loads(text)]
-    except RecursionError:
-        raise settings.NESTING.refusal(f"The nesting of {file.path}") from None
-    except ValueError as error:
-        raise file.bad(f"starts as a JSON array but is not one ({reason(error)})") from error
+        first = list(islice(blocks, 1))
+    except RowError as error:
+        if is_array:  # The limit on a line is meant for a row, and this line holds many.
+            return None
+        raise RowError(f"{error} If it holds the rows under one key, pass --records.") from None
+    if first and len(first[0].texts) == 1:
+        first += islice(blocks, 1)
+    head = [text for lines in first for text in lines.texts[:_FIRST_LINES]]
+    return None if head and _is_document(file, head) else chain(first, blocks)
+
+
+def _is_document(file: File, head: list[bytes]) -> bool:
+    """By its first lines. A damaged line among whole ones does not make a document."""
+    file.memo["start"] = start = head[0].lstrip()[:1]
+    if start not in (b"{", b"["):
+        return False
+    if len(head) == 1:
+        if start == b"{":
+            return False
+        if split_name(file.path)[1] == ".json" or (items := _container(head[0])) is None:
+            return True
+        return all(type(item) is dict for item in items)
+    if _container(head[0]) is not None:
+        return False
+    # In a document, only the last member of an array can be whole, and a bracket follows it.
+    following = zip(head[1:], [*head[2:], b""], strict=True)
+    return not any(
+        text.startswith(start)
+        and not after.lstrip().startswith((b"]", b"}", b","))
+        and _container(text) is not None
+        for text, after in following
+    )
+
+
+def _container(text: bytes) -> dict[str, Any] | list[Any] | None:
+    """The object or array that the text is, in any encoding that extends ASCII."""
+    try:
+        value = json_decode.loads(text.decode(errors="replace").encode())
+    except (ValueError, RowError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def guess(path: str, head: bytes) -> bool:
+    """Prose may start with a bracket too, so most of the first lines must be whole JSON."""
+    if not (head := head.lstrip(_PADDING)).startswith((b"{", b"[")):
+        return False
+    if _DOCUMENT_START.match(head):
+        return True
+    with open_stream(path) as stream:
+        raw = islice(iter(partial(stream.readline, settings.LINE.value), b""), _FIRST_LINES)
+        texts = [text for line in raw for text in line.strip(_PADDING).splitlines()]
+    whole = sum(_container(text) is not None for text in texts[:_FIRST_LINES])
+    are_objects = whole > 0 and all(text.startswith(b'{"') for text in texts)
+    return are_objects or 2 * whole > len(texts[:_FIRST_LINES])
 
 
 def _write(subset: Subset, out: BinaryIO) -> None:
-    first = next(replace(subset, rows=np.zeros(1, np.int64)).records(), b"").lstrip()
-    head = first_text(subset.file)
-    if head.startswith(b"[") and not head.startswith(first[: len(head)] or b"\0"):
-        out.write(b"[\n" + b",\n".join(subset.records()) + b"\n]\n")
+    if next(_records(subset.file), ("item",))[0] == "item":
+        out.write(json_document.with_chosen_rows(subset))
         return
     for batch in filter(len, subset.batches()):
         out.write(b"".join(record + b"\n" for record in batch[0].to_pylist()))
@@ -139,9 +179,11 @@ def _write(subset: Subset, out: BinaryIO) -> None:
 
 FORMAT = Format(
     name="jsonl",
-    suffixes=(".jsonl", ".ndjson", ".json", ".jsonlines"),
+    suffixes=(*_LINE_SUFFIXES, ".json"),
     minor_suffixes=(".json",),
-    guess=lambda path, head: head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")),
+    guess=guess,
+    options=("encoding", "records"),
+    cut=lambda options: text_cut(options, f"records {options.records}" if options.records else ""),
     scan=scan,
     streams=True,
     batches=batches,

@@ -1,4 +1,4 @@
-"""Cut a text file into lines, a block at a time."""
+"""Open a text file as UTF-8, and cut it into lines, a block at a time."""
 
 import codecs
 import io
@@ -12,15 +12,23 @@ import pyarrow as pa
 
 from loaders import settings
 from loaders.arrays.columns import Ints
+from loaders.errors import ShardcatError, reason
 from loaders.formats import compression
-from loaders.formats.base import File
+from loaders.formats.base import File, Options
 
 _BLOCK_BYTES = 4 << 20
+_MARKS = {
+    codecs.BOM_UTF8: None,
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 @dataclass(frozen=True)
 class Lines:
-    """Consecutive lines that are not empty, without their endings."""
+    """Consecutive lines, without their endings."""
 
     texts: list[bytes]
     offsets: Ints
@@ -47,28 +55,42 @@ def open_utf8(file: File) -> Iterator[tuple[BinaryIO, int]]:
     """
     with compression.open_stream(file.path) as stream:
         head = peek(stream)[:256]
-        marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-        utf16 = head.startswith(marks) and not head.startswith(codecs.BOM_UTF32_LE)
+        marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
+        encoding = next(marked, file.options.encoding)
         # Zero bytes are valid UTF-8, so wider encodings would pass for it.
-        if not utf16 and 4 * head.count(0) > len(head):
-            raise file.bad(
-                "is not UTF-8; it may be UTF-16 with no byte-order mark, UTF-32, or no text",
-                "Save the file as UTF-8.",
-            )
-        file.layout.cached |= utf16 or not stream.seekable()
-        if utf16:
-            recoded = pa.transcoding_input_stream(pa.input_stream(stream), "utf-16", "utf-8")
-            yield io.BufferedReader(recoded), 0
-        else:
+        if not encoding and 4 * head.count(0) > len(head):
+            raise not_utf8(file, "has many zero bytes, as UTF-16 has, and", "utf-16-le")
+        file.layout.cached |= bool(encoding) or not stream.seekable()
+        if not encoding:
             yield stream, len(stream.read(3)) if head.startswith(codecs.BOM_UTF8) else 0
+            return
+        recoded = pa.transcoding_input_stream(pa.input_stream(stream), encoding, "utf-8")
+        try:
+            yield io.BufferedReader(recoded), 0
+        except UnicodeError as error:
+            raise file.bad(
+                f"is not {encoding} text ({reason(error)})", "Repair it, or correct --encoding."
+            ) from None
 
 
-def read_lines(file: File) -> Iterator[Lines]:
+def not_utf8(file: File, where: str, example: str = "cp1252") -> ShardcatError:
+    return file.bad(
+        f"{where} is not UTF-8",
+        f"Save it as UTF-8, or build with the shards' encoding, such as --encoding {example}.",
+    )
+
+
+def text_cut(options: Options, *others: str) -> str:
+    """The `cut` of a text format. Under another encoding, the same bytes are other rows."""
+    return ", ".join(filter(None, [*others, options.encoding and f"encoding {options.encoding}"]))
+
+
+def read_lines(file: File, empty_too: bool = False) -> Iterator[Lines]:
     with open_utf8(file) as (stream, offset):
-        yield from lines_in(file, stream, offset)
+        yield from lines_in(file, stream, offset, empty_too)
 
 
-def lines_in(file: File, stream: BinaryIO, offset: int) -> Iterator[Lines]:
+def lines_in(file: File, stream: BinaryIO, offset: int, empty_too: bool = False) -> Iterator[Lines]:
     """Lines end with LF or CRLF, or all with CR. The last one needs no ending."""
     longest = settings.LINE.value
     number = 1
@@ -82,7 +104,7 @@ def lines_in(file: File, stream: BinaryIO, offset: int) -> Iterator[Lines]:
         lengths = ends - starts
         if lengths.max() > longest:
             raise settings.LINE.refusal(f"{file.path} line {number + int(lengths.argmax()):,}")
-        kept = np.flatnonzero(lengths)
+        kept = np.arange(len(ends)) if empty_too else np.flatnonzero(lengths)
         spans = zip(starts[kept].tolist(), ends[kept].tolist(), strict=True)
         texts = [block[start:end] for start, end in spans]
         yield Lines(texts, starts[kept] + offset, lengths[kept], kept + number)
@@ -117,3 +139,18 @@ def first_text(file: File) -> bytes:
     """The start of the file, past any white space."""
     with open_utf8(file) as (stream, _):
         return stream.read(1 << 16).lstrip()
+
+
+def as_text(file: File, texts: Sequence[bytes], numbers: Ints, first_row: int) -> pa.Array:
+    """A value for each row from `first_row` on. `numbers` are their lines."""
+    try:
+        return pa.array(texts, pa.large_binary()).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        values: list[str | None] = []
+    for at, text in enumerate(texts):
+        try:
+            values.append(text.decode())
+        except UnicodeError:
+            file.skip(first_row + at, not_utf8(file, f"line {numbers[at]:,}"))
+            values.append(None)
+    return pa.array(values, pa.large_string())

@@ -114,6 +114,7 @@ def test_tsv_cells_are_as_typed(cat):
         "windows.tsv": "\ufeff" + text.replace("\n", "\r\n"),
         "mac.tsv": text.replace("\n", "\r"),
         "utf16.tsv": text.encode("utf-16"),
+        "utf32.tsv": text.encode("utf-32"),
         "packed.tsv.gz": gzip.compress(text.encode()),
         "trailing.tsv": text.replace("\n", "\t\n"),
         "gaps.tsv": text.replace("\n", "\n\n\t\n"),
@@ -162,7 +163,6 @@ def test_tsv_that_would_be_misread_is_refused(cat):
         "quoted.tsv": ('"a"\t"b"\n"1\t2"\t"3"\n', "--format csv"),
         "latin.tsv": (b"a\tb\n1\tcaf\xe9\n", "line 2 is not UTF-8"),
         "unmarked.tsv": ("a\tb\n1\t2".encode("utf-16-le"), "UTF-16"),
-        "utf32.tsv": ("a\tb\n1\t2".encode("utf-32"), "UTF-32"),
     }
     assert_refused(cat, cases)
 
