@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection
+from itertools import chain
 
 from catalog.build.layouts import LAYOUTS
 from catalog.build.layouts.base import Listing
@@ -83,6 +84,9 @@ def _as_given(listing: Listing, name: str, groups: Groups, unknown: list[str]) -
         ]
     if name in groups:
         return groups[name]
+    files = chain(unknown, *groups.values())
+    if own := [path for path in files if split_name(path)[1] in format.minor_suffixes]:
+        return sorted({*own, *unknown})
     # Files of another format's name, or of none, are meant only if no others are.
     usual = {n: paths for n, paths in groups.items() if not formats.get(n).is_last_resort}
     if len(usual) == 1:
