@@ -9,8 +9,9 @@ import pyarrow as pa
 from loaders import settings
 from loaders.arrays.columns import Ints
 from loaders.arrays.names import distinct
-from loaders.errors import unknown
+from loaders.errors import ShardcatError, listed, unknown
 from loaders.formats.base import File, Options
+from loaders.formats.text.lines import text_cut
 
 NAME_THEM = "If it has no header, name its cells with --columns a,b,c."
 
@@ -25,7 +26,17 @@ def names_in(file: File, cells: Sequence[str]) -> list[str]:
 
 def header_cut(options: Options) -> str:
     """With --columns, the first line is a row."""
-    return "no header" if options.columns else ""
+    return text_cut(options, "no header" if options.columns else "")
+
+
+def ragged(
+    file: File, number: int, cells: Sequence[str], names: list[str], remedy: str
+) -> ShardcatError:
+    return file.bad(
+        f"line {number:,} has {len(cells)} cells, not {len(names)} ({listed(names)}), "
+        f"and starts with {cells[0][:40]!r}",
+        remedy,
+    )
 
 
 def is_unnamed(name: str) -> bool:
@@ -59,15 +70,16 @@ def decode(cell: bytes) -> bytes | None:
 
 
 def decode_column(
-    file: File, name: str, cells: Iterable[bytes], numbers: Ints | Sequence[int]
+    file: File, name: str, cells: Iterable[bytes], numbers: Ints | Sequence[int], first_row: int
 ) -> pa.Array:
-    """`numbers` are the cells' lines."""
+    """A value for each row from `first_row` on. `numbers` are their lines."""
     values: list[bytes | None] = []
-    try:
-        values.extend(map(decode, cells))
-    except binascii.Error as error:
-        raise file.bad(
-            f"line {numbers[len(values)]:,} has a cell {name!r} that is not base64 ({error})",
-            "Repair it, or leave the column out of --base64.",
-        ) from None
+    for at, cell in enumerate(cells):
+        try:
+            values.append(decode(cell))
+        except binascii.Error as error:
+            problem = f"line {numbers[at]:,} has a cell {name!r} that is not base64 ({error})"
+            remedy = "Repair it, or leave the column out of --base64."
+            file.skip(first_row + at, file.bad(problem, remedy))
+            values.append(None)
     return pa.array(values, pa.large_binary())

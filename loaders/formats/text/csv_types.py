@@ -65,7 +65,7 @@ class CellTypes:
     def decide(self) -> dict[str, str]:
         """Each column's type. Those with neither a name nor any content are left out."""
         types = {
-            name: column.candidates[0] if column.filled and column.candidates else "text"
+            name: next(iter(column.candidates), "text") if column.filled else "blank"
             for name, column in self.columns.items()
             if column.filled or not is_unnamed(name)
         }
@@ -106,6 +106,8 @@ def _sure_marks(values: pa.Array) -> set[str]:
 def convert(cells: pa.Array, kind: str) -> pa.Array:
     if kind == "text":
         return cells
+    if kind == "blank":  # Other shards may tell its type.
+        return pa.nulls(len(cells))
     values = _trimmed(cells)
     if kind == "bool":
         return pc.equal(pc.utf8_lower(values), "true")

@@ -26,7 +26,9 @@ _DOCUMENT_ROWS = 4096
 _FIRST_LINES = 16
 _LINE_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _PADDING = b"\xef\xbb\xbf \t\r\n"
-_DOCUMENT_START = re.compile(rb'\[\s*\{\s*"[^"]*"\s*:|\{\s*\n\s*"[^"]*"\s*:|\[\s*\n.*[,[]\s*\n')
+_DOCUMENT_START = re.compile(
+    rb'(\[\s*\{|\{\s*\n)\s*"[^"]*"\s*:|\[\s*\n\s*(\[|(".*"|[-.\d]+),\s*\n)'
+)
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -134,7 +136,8 @@ def _is_document(file: File, head: list[bytes]) -> bool:
         if split_name(file.path)[1] == ".json" or (items := _container(head[0])) is None:
             return True
         return all(type(item) is dict for item in items)
-    if _container(head[0]) is not None:
+    is_next_object = head[1].startswith(b"{") and not head[0].rstrip().endswith(b"[")
+    if _container(head[0]) is not None or (start == b"{" and is_next_object):
         return False
     # In a document, only the last member of an array can be whole, and a bracket follows it.
     following = zip(head[1:], [*head[2:], b""], strict=True)

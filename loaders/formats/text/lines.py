@@ -42,9 +42,9 @@ class Lines:
         return Lines(texts, self.offsets[kept], self.lengths[kept], self.numbers[kept])
 
     def without_blanks(self) -> "Lines":
-        if not any(map(bytes.isspace, self.texts)):
+        if self.lengths.all() and not any(map(bytes.isspace, self.texts)):
             return self
-        return self.take([at for at, text in enumerate(self.texts) if not text.isspace()])
+        return self.take([at for at, text in enumerate(self.texts) if text.strip()])
 
 
 @contextmanager
@@ -133,12 +133,6 @@ def _through_cr(stream: BinaryIO, most: int) -> bytes:
 
 def peek(stream: BinaryIO) -> bytes:
     return cast(io.BufferedReader, stream).peek()
-
-
-def first_text(file: File) -> bytes:
-    """The start of the file, past any white space."""
-    with open_utf8(file) as (stream, _):
-        return stream.read(1 << 16).lstrip()
 
 
 def as_text(file: File, texts: Sequence[bytes], numbers: Ints, first_row: int) -> pa.Array:

@@ -1,9 +1,11 @@
-"""Tab-separated text. There is no quoting and no guessing: every cell is the text as typed."""
+"""Tab-separated text. It has no types: every cell is the text as typed, less enclosing quotes."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,8 +15,8 @@ import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.columns import Ints
-from loaders.errors import listed
 from loaders.formats.base import Chunk, Fields, File, Format, Outputs, Subset, record_batch
+from loaders.formats.text import tsv_quotes
 from loaders.formats.text.cells import (
     NAME_THEM,
     check_names,
@@ -24,46 +26,43 @@ from loaders.formats.text.cells import (
     is_unnamed,
     names_in,
     note_unnamed,
+    ragged,
 )
-from loaders.formats.text.lines import Lines, first_text, read_lines
+from loaders.formats.text.lines import Lines, as_text, not_utf8, read_lines
+from loaders.formats.text.margins import FIRST_ROWS, Row, note_margins, note_title, title_lines
 
 _LONGEST_NAME = 200
-_QUOTED = re.compile(rb'"(?:[^"]|"")*+"')
+_ALL_QUOTED = re.compile(rb'(?: *"(?:[^"]|"")*+" *(?:\t|\Z))+')
 _split = methodcaller("split", b"\t")
 
 
 def scan(file: File) -> Iterator[Chunk]:
-    names, offsets, size = _names(file), [], 0
+    names, offsets, size, count = _names(file), [], 0, 0
     check_names(file, names)
     kept = {name for name in names if not is_unnamed(name) or file.options.columns}
-    file.layout.extra |= {"names": names} | ({"quoted": True} if _is_quoted(file) else {})
+    first, last = list[Row](), list[Row]()
     for lines in _rows(file):
-        rows: list[list[bytes]] = []
-        try:
-            rows.extend(map(_unquoted if _is_quoted(file) else _split, lines.texts))
-        except ValueError as error:
-            raise file.bad(
-                f"line {lines.numbers[len(rows)]:,} {error}", "Pass --format csv."
-            ) from None
-        for cells, number in zip(rows, lines.numbers, strict=True):
-            if len(cells) != len(names):
-                raise file.bad(
-                    f"line {number:,} has {len(cells)} cells, not {len(names)} ({listed(names)})",
-                    "A TSV cell cannot hold a tab or a line break, and nothing may stand above "
-                    "the header. Repair the line, or correct --columns.",
-                )
+        rows = _cells(file, lines, count, names)
         columns = zip(names, zip(*rows, strict=True), strict=False)
         # A tab at the end of every line makes a column with neither a name nor any content.
         values = {
-            name: _column(file, name, cells, lines.numbers)
+            name: _column(file, name, cells, lines.numbers, count)
             for name, cells in columns
             if name in kept or any(cells)
         }
         kept.update(values)
         offsets.append(lines.offsets)
-        size += int(lines.lengths.sum())
+        first = first or _glimpse(lines.numbers[:FIRST_ROWS], rows[:FIRST_ROWS])
+        last = _glimpse(lines.numbers[-1:], rows[-1:])
+        size, count = size + int(lines.lengths.sum()), count + len(rows)
         yield Chunk(len(rows), values, spans=(lines.offsets, lines.lengths))
+    if not count:
+        yield Chunk(0, {name: pa.nulls(0) for name in names if name in kept})
+    notes = {key: value for key in ("quoted", "title") if (value := file.memo.get(key))}
+    file.layout.extra |= {"names": names} | notes
     file.layout.cache_bytes = size if file.layout.cached else 0
+    note_title(file, notes.get("title", 0))
+    note_margins(file, names, first, last)
     note_unnamed(file, [name for name in names if name in kept])
     _compare_with_claims(file, np.concatenate([np.zeros(0, np.int64), *offsets]))
 
@@ -73,8 +72,7 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
 
 
 def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
-    names = _names(file)
-    cells = _unquoted(record) if _is_quoted(file) else _split(record)
+    names, cells = _names(file), _cells_of(file, record)
     if len(cells) != len(names):
         raise ValueError(f"it has {len(cells)} cells, not {len(names)}")
     return {
@@ -84,35 +82,115 @@ def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
     }
 
 
+def _noted(file: File, key: str, find: Callable[[File], Any]) -> Any:
+    """What the scan found, which holds for as long as its index does. Else it is found now."""
+    if "names" in file.layout.extra:
+        return file.layout.extra.get(key, 0)
+    if key not in file.memo:
+        file.memo[key] = find(file)
+    return file.memo[key]
+
+
 def _names(file: File) -> list[str]:
-    names: list[str] | None = file.options.columns or file.layout.extra.get("names")
-    if names is None and "names" not in file.memo:
-        file.memo["names"] = _header(file)
-    return file.memo["names"] if names is None else names
+    return file.options.columns or _noted(file, "names", _header)
 
 
 def _is_quoted(file: File) -> bool:
-    """Whether every name in the header is in quotes, as R and some spreadsheets write them."""
-    return "quoted" in file.layout.extra or "quoted" in file.memo
+    """It may take a pass over the file, so ask only where some cell starts with a quote."""
+    return bool(_noted(file, "quoted", _find_quoting))
 
 
-def _unquoted(line: bytes) -> list[bytes]:
-    cells = _split(line)
-    if any(cell.startswith(b'"') and not _QUOTED.fullmatch(cell) for cell in cells):
-        raise ValueError("has a quoted cell that does not end at the next tab")
-    return [cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell for cell in cells]
+def _find_quoting(file: File) -> bool:
+    """R and some spreadsheets quote every name in the header."""
+    filled = (text for lines in read_lines(file) for text in lines.without_blanks().texts)
+    is_marked = not file.options.columns and _ALL_QUOTED.fullmatch(next(filled, b""))
+    return bool(is_marked) or tsv_quotes.find_quoting(file)
+
+
+def _cells_of(file: File, record: bytes) -> list[bytes]:
+    is_quoted = tsv_quotes.has_quoted_cell(record) and _is_quoted(file)
+    return tsv_quotes.unquoted(record) if is_quoted else record.split(b"\t")
+
+
+def _cells(file: File, lines: Lines, first_row: int, names: list[str]) -> list[list[bytes]]:
+    """Those of a bad row are empty."""
+    if not file.memo.get("quoted"):
+        rows = list(map(_split, lines.texts))
+        if set(map(len, rows)) == {len(names)}:
+            return rows
+    rows = []
+    for at, (text, number) in enumerate(zip(lines.texts, lines.numbers.tolist(), strict=True)):
+        try:
+            rows.append(cells := _cells_of(file, text))
+        except ValueError as cause:
+            error = file.bad(f"line {number:,} {cause}", "Double any quote inside the cell.")
+            rows.append([])
+        else:
+            if len(cells) == len(names):
+                continue
+            remedy = (
+                "Put a cell that holds a tab or a line break in quotes, remove lines that are "
+                "no rows, or correct --columns."
+            )
+            error = ragged(file, number, _shown(cells), names, remedy)
+        file.skip(first_row + at, error)
+        rows[at] = [b""] * len(names)
+    return rows
+
+
+def _shown(cells: list[bytes]) -> list[str]:
+    return [cell[:1000].decode(errors="replace") for cell in cells]
+
+
+def _glimpse(numbers: Ints, rows: list[list[bytes]]) -> list[Row]:
+    return list(map(Row, numbers.tolist(), map(_shown, rows)))
+
+
+def _records(file: File) -> Iterator[Lines]:
+    """The lines that have content, joined where a quoted cell spans several."""
+    blocks = read_lines(file, empty_too=True)
+    for lines in blocks:
+        if tsv_quotes.has_quoted_cells(lines) and _is_quoted(file):
+            yield from map(Lines.without_blanks, tsv_quotes.joined(file, chain([lines], blocks)))
+        else:
+            yield lines.without_blanks()
+
+
+def _head(file: File) -> list[tuple[int, bytes]]:
+    """The first records, with their line numbers."""
+    pairs = (zip(lines.numbers.tolist(), lines.texts, strict=True) for lines in _records(file))
+    return list(islice(chain.from_iterable(pairs), FIRST_ROWS))
+
+
+def _title(file: File, head: list[tuple[int, bytes]]) -> int:
+    rows = []
+    for number, text in head:
+        with suppress(ValueError):
+            rows.append(Row(number, _shown(_cells_of(file, text))))
+    # A header may leave one of two columns without a name.
+    return title_lines(rows, or_refused=bool(rows) and len(rows[0].cells) != 2)
+
+
+def _header_record(file: File) -> tuple[int, bytes]:
+    head = _head(file)
+    title = _noted(file, "title", partial(_title, head=head))
+    return next((pair for pair in head if pair[0] > title), (0, b""))
 
 
 def _header(file: File) -> list[str]:
-    first = next((lines.texts[0] for lines in _filled(file) if lines.texts), None)
-    if first is None:
+    number, first = _header_record(file)
+    if not first:
         return []
-    names = [name.strip() for name in _decoded(file, first, 1).split("\t", settings.COLUMNS.value)]
+    settings.COLUMNS.check(first.count(b"\t") + 1, f"The count of columns in {file.path}")
+    try:
+        trimmed = b"\t".join(cell.strip(b" ") for cell in _split(first))
+        names = [cell.decode().strip() for cell in _cells_of(file, trimmed)]
+    except UnicodeError:
+        raise not_utf8(file, f"line {number:,}") from None
+    except ValueError as error:
+        raise file.bad(f"line {number:,} {error}", "Repair the header.") from None
     if len(names) == 1 and re.search("[,;]", names[0]):
         raise file.bad("has no tab in its first line", "If it is a CSV, pass --format csv.")
-    if all(re.fullmatch(r'".*"', name) for name in names):
-        names, file.memo["quoted"] = [name[1:-1].replace('""', '"').strip() for name in names], True
-    settings.COLUMNS.check(len(names), f"The count of columns in {file.path}")
     index = _line_index(file)
     if (index is not None and index[1][:1].tolist() == [0] and not _are_words(names)) or any(
         len(name) > _LONGEST_NAME or name.startswith(("{", "[")) or re.fullmatch(r"[-+.\d]+", name)
@@ -128,36 +206,26 @@ def _are_words(names: list[str]) -> bool:
     return all(re.fullmatch(r"[^\W\d][\w ]*", name) for name in names)
 
 
-def _filled(file: File) -> Iterator[Lines]:
-    return (lines.without_blanks() for lines in read_lines(file))
-
-
 def _rows(file: File) -> Iterator[Lines]:
-    """The lines below the header. With --columns, only a line of those very names is one."""
+    """The records below the header. With --columns, only a line of those very names is one."""
     given, first = "\t".join(file.options.columns).encode(), True
-    for lines in _filled(file):
-        if first and lines.texts:
+    title = 0 if given else _noted(file, "title", lambda file: _title(file, _head(file)))
+    for lines in _records(file):
+        if first and (top := int(lines.numbers.searchsorted(title + 1))) < len(lines.texts):
             first = False
-            if not given or lines.texts[0] == given:
-                lines = lines.take(range(1, len(lines.texts)))
-        if lines.texts:
+            lines = lines.take(
+                range(top + (not given or lines.texts[0] == given), len(lines.texts))
+            )
+        if lines.texts and not first:
             yield lines
 
 
-def _column(file: File, name: str, cells: tuple[bytes, ...], numbers: Ints) -> pa.Array:
+def _column(
+    file: File, name: str, cells: tuple[bytes, ...], numbers: Ints, first_row: int
+) -> pa.Array:
     if name in file.options.base64:
-        return decode_column(file, name, cells, numbers)
-    try:
-        return pa.array(cells, pa.large_binary()).cast(pa.large_string())
-    except pa.ArrowInvalid:
-        return pa.array([_decoded(file, *pair) for pair in zip(cells, numbers, strict=True)])
-
-
-def _decoded(file: File, cell: bytes, number: int) -> str:
-    try:
-        return cell.decode()
-    except UnicodeError:
-        raise file.bad(f"line {number:,} is not UTF-8", "Save the file as UTF-8.") from None
+        return decode_column(file, name, cells, numbers, first_row)
+    return as_text(file, cells, numbers, first_row)
 
 
 def _line_index(file: File) -> tuple[str, Ints] | None:
@@ -202,7 +270,7 @@ def _mirror(subset: Subset) -> Outputs:
 
 
 def _header_line(file: File) -> bytes:
-    return b"" if file.options.columns else first_text(file).partition(b"\n")[0] + b"\n"
+    return b"" if file.options.columns else _header_record(file)[1] + b"\n"
 
 
 def _write(subset: Subset, out: BinaryIO) -> None:
@@ -219,7 +287,7 @@ def _write_line_index(subset: Subset, target: Path) -> None:
 FORMAT = Format(
     name="tsv",
     suffixes=(".tsv", ".tab"),
-    options=("columns", "base64"),
+    options=("columns", "base64", "encoding"),
     cut=header_cut,
     scan=scan,
     streams=True,

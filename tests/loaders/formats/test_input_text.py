@@ -158,9 +158,9 @@ def test_tsv_that_would_be_misread_is_refused(cat):
     cases = {
         "ragged.tsv": ("a\tb\n1\t2\n3\n", "line 3 has 1 cells, not 2"),
         "headerless.tsv": ("000012\tx\n", "--columns"),
-        "title.tsv": ("Report\t\t\na\tb\tc\n", "title"),
+        "title.tsv": ("Report\t\t\n1\t2\t3\n", "title"),
         "commas.tsv": ("a,b\n1,2\n", "--format csv"),
-        "quoted.tsv": ('"a"\t"b"\n"1\t2"\t"3"\n', "--format csv"),
+        "quoted.tsv": ('"a"\t"b"\n"1\t2\n3\t4\n', "line 2 opens a quote"),
         "latin.tsv": (b"a\tb\n1\tcaf\xe9\n", "line 2 is not UTF-8"),
         "unmarked.tsv": ("a\tb\n1\t2".encode("utf-16-le"), "UTF-16"),
     }
@@ -213,11 +213,11 @@ def test_csv_column_is_typed_only_if_nothing_is_lost(cat):
 
 def test_csv_that_would_be_misread_is_refused(cat):
     cases = {
-        "title.csv": ("Report\na,b\n1,2\n", "title above the header"),
-        "padded-title.csv": ("Report,\na,b\n1,2\n", "starts with the title 'Report'"),
+        "unquoted.csv": ("text\nwell, yes\noh, no\n", "line 2 has 2 cells"),
+        "padded-title.csv": ("Report,\n1,2\n", "starts with the title 'Report'"),
         "unclosed.csv": ('a,b\n1,"x\n2,y\n', "line 2 is not valid CSV"),
         "ragged.csv": ("a,b\n1,2,3\n", "line 2 has 3 cells"),
-        "latin.csv": ("a,b\n1,café\n".encode("cp1252"), "Windows-1252"),
+        "latin.csv": ("a,b\n1,café\n".encode("cp1252"), "--encoding cp1252"),
         "points.csv": ("a;b\n1.200;1.250,75\n7;3\n", "may separate thousands"),
         "commas.csv": ("a;b\n1,200;0.5\n", "may separate thousands"),
     }
