@@ -10,7 +10,7 @@ from catalog.db.records import BUILT_IN, Column, Dataset
 from catalog.db.sqltext import sql_type
 from loaders import settings
 from loaders.arrays.columns import is_list
-from loaders.arrays.names import free_name, row_name
+from loaders.arrays.names import JSON_FIELD, free_name, row_name
 from loaders.arrays.widen import TEXT, widened
 from loaders.errors import ShardcatError
 
@@ -41,6 +41,10 @@ class Schema:
         )
         taken = {column.name for column in dataset.columns}
         if not part:
+            if (holder := self._by_field.get(("", JSON_FIELD + field))) and holder.name == field:
+                # A tar's member takes its name back from a key of the JSON member.
+                holder.name, holder.sql_name = row_name(holder.field, taken), ""
+                taken = {column.name for column in dataset.columns}
             name = row_name(field, taken | dataset.settings.sidecars.keys())
             if field in dataset.settings.sidecars:
                 raise _clash(dataset, field)
