@@ -12,12 +12,13 @@ from catalog.export.tables import to_json
 from loaders.arrays.columns import Columns, as_list, without_bfloat16
 from loaders.arrays.names import JSON_FIELD, free_name
 from loaders.errors import RowError
-from loaders.formats.tar import format, walk
+from loaders.formats.tar import walk
+from loaders.formats.tar.members import LABELS, TEXTS
 from loaders.manifest.header import DatasetInfo
 from loaders.media.images import open_image
 from loaders.media.sniff import IMAGE_SUFFIXES, is_image
 
-_TEXT_MEMBERS = (*format.TEXTS, *format.LABELS)
+_TEXT_MEMBERS = (*TEXTS, *LABELS)
 
 
 def write_tar(
@@ -70,7 +71,7 @@ def _as_members(name: str, value: Any) -> list[tuple[str, bytes]] | None:
     if isinstance(value, bytes):
         named = f".{last}" in IMAGE_SUFFIXES
         return [(name if named or not is_image(value) else f"{name}.{_suffix(value)}", value)]
-    if last in _TEXT_MEMBERS and isinstance(value, int if last in format.LABELS else str):
+    if last in _TEXT_MEMBERS and isinstance(value, int if last in LABELS else str):
         return [(name, str(value).encode(errors="backslashreplace"))]
     if value is None and (f".{last}" in IMAGE_SUFFIXES or last in (*_TEXT_MEMBERS, "npy", "json")):
         return []

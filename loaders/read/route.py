@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from loaders.arrays.columns import Found, Ints, copied
 from loaders.arrays.from_json import UNSEEN, typed
-from loaders.arrays.names import row_name
+from loaders.arrays.names import JSON_FIELD, row_name
 from loaders.errors import RowError, reason
 from loaders.formats.base import Format
 from loaders.manifest.file import Locations
@@ -44,7 +44,8 @@ class Wanted:
             return self.columns
         columns, known = list(self.columns), {column.field for column in self.columns}
         taken = {column.name for column in self.dataset.columns}
-        for field in (field for field in fields if field not in known):
+        new = (field for field in fields if field not in known)
+        for field in sorted(new, key=lambda field: field.startswith(JSON_FIELD)):
             columns.append(ColumnInfo(row_name(field, taken), "", field, UNSEEN))
             taken.add(columns[-1].name)
         return columns
