@@ -19,6 +19,8 @@ Places: TypeAlias = Ints | slice
 # numpy has no bfloat16. Its bits travel under this dtype until they become a tensor.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _DTYPE_KEY = b"shardcat.dtype"
+AXIS = "shardcat.axis"
+"""The name of the items of nested lists in which each row is one rectangular tensor."""
 
 
 Found: TypeAlias = Column | Ranges

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from loaders.arrays.columns import is_list, is_number
+from loaders.arrays.columns import AXIS, is_list, is_number
 from loaders.arrays.names import distinct
 
 
@@ -15,9 +15,21 @@ def plain_value(scalar: pa.Scalar) -> Any:
     if scalar.is_valid:
         if isinstance(kind, pa.FixedShapeTensorType):
             return scalar.to_numpy().copy()
+        if is_list(kind) and kind.value_field.name == AXIS:
+            return _tensor(scalar)
         if is_list(kind) and is_number(kind.value_type) and not scalar.values.null_count:
             return scalar.values.to_numpy().copy()
     return as_python(scalar)
+
+
+def _tensor(scalar: pa.Scalar) -> Any:
+    values, shape = scalar.values, [len(scalar.values)]
+    while is_list(values.type):
+        shape.append(len(values[0]) if len(values) else 0)
+        values = values.flatten()
+    if values.null_count or not (is_number(values.type) or pa.types.is_boolean(values.type)):
+        return as_python(scalar)
+    return values.to_numpy(zero_copy_only=False).reshape(shape).copy()
 
 
 def as_python(scalar: pa.Scalar) -> Any:

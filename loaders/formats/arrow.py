@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.address import offset_in
-from loaders.formats import compression
+from loaders.formats import compression, ray_tensors
 from loaders.formats.arrow_size import declared_size
 from loaders.formats.base import (
     Chunk,
@@ -34,19 +35,22 @@ def scan(file: File) -> Iterator[Chunk]:
     layout.cached = compression.is_compressed(file.path)
     reader = _reader(file, content)
     try:
-        empty = empty_chunk(reader.schema)
+        empty = empty_chunk(ray_tensors.shaped_schema(reader.schema))
     except KeyError:  # Older releases have no class for intervals of months or days.
         raise file.bad(
             f"has a column whose type pyarrow {pa.__version__} cannot give to Python",
             "Upgrade it: pip install -U pyarrow",
         ) from None
     yield empty
+    file.warnings += ray_tensors.unshaped_warnings(file.path, reader.schema)
+    has_tensors = ray_tensors.are_in(reader.schema)
     for batch in _all(reader):
         _validate(batch)
         size += batch.get_total_buffer_size()
         rows += batch.num_rows
         settings.check_unpacked(file.path, max(size, settings.ROW_BYTES * rows), content.size)
         layout.cached = layout.cached or not _lies_in(batch, content)
+        batch = ray_tensors.shaped(batch) if has_tensors else batch
         for start in range(0, batch.num_rows, _CHUNK_ROWS):
             yield chunk_of(batch.slice(start, _CHUNK_ROWS))
     layout.cache_bytes = size if layout.cached else 0
@@ -57,10 +61,12 @@ def scan(file: File) -> Iterator[Chunk]:
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
-    for batch in _all(_reader(file, compression.map_content(file.path))):
+    reader = _reader(file, compression.map_content(file.path))
+    has_tensors = ray_tensors.are_in(reader.schema)
+    for batch in _all(reader):
         batch = narrowed(batch, fields)
         batch.validate()  # Buffers must be as long as they claim: they are read by address.
-        yield batch
+        yield ray_tensors.shaped(batch) if has_tensors else batch
 
 
 def _reader(
@@ -126,6 +132,8 @@ def _mirror(subset: Subset) -> Outputs:
 def _write(subset: Subset, out: BinaryIO) -> None:
     reader = _reader(subset.file, compression.map_content(subset.file.path))
     new = pa.ipc.new_stream if isinstance(reader, pa.RecordBatchReader) else pa.ipc.new_file
+    if ray_tensors.are_in(reader.schema):
+        subset = replace(subset, read_all=partial(_all, reader))
     with new(out, reader.schema) as writer:
         for batch in filter(len, subset.batches()):
             writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=reader.schema))

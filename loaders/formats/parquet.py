@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import BinaryIO
 
 import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.columns import is_list
-from loaders.formats import compression
+from loaders.formats import compression, ray_tensors
 from loaders.formats.base import (
     Chunk,
     Fields,
@@ -36,7 +38,9 @@ def scan(file: File) -> Iterator[Chunk]:
     first_groups, rows, piece_bytes = [0], 0, 0
     with _open(file) as parquet:
         stored = storage.stat(file.path).size
-        yield empty_chunk(parquet.schema_arrow)
+        schema = ray_tensors.shaped_schema(parquet.schema_arrow)
+        yield empty_chunk(schema)
+        file.warnings += ray_tensors.unshaped_warnings(file.path, schema)
         _note_wrapped_times(file, parquet)
         unread = _remote_payload(file, parquet)
         file.warnings += [
@@ -45,13 +49,15 @@ def scan(file: File) -> Iterator[Chunk]:
             for name in unread
         ]
         wanted = [name for name in parquet.schema_arrow.names if name not in unread]
+        has_tensors = ray_tensors.are_in(parquet.schema_arrow)
         for group in range(parquet.num_row_groups):
             if piece_bytes >= _PIECE_BYTES and parquet.metadata.row_group(group).num_rows:
                 first_groups.append(group)
                 layout.pieces.append(rows)
                 piece_bytes = 0
             for batch in _read_group(parquet, group, wanted if unread else None):
-                chunk = _with_unread(chunk_of(batch), parquet.schema_arrow, unread)
+                batch = ray_tensors.shaped(batch) if has_tensors else batch
+                chunk = _with_unread(chunk_of(batch), schema, unread)
                 rows += batch.num_rows
                 piece_bytes += (size := batch.get_total_buffer_size() + sum(chunk.unread.values()))
                 layout.cache_bytes += size
@@ -68,9 +74,17 @@ def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
         wanted = (
             [name for name in names if name in fields] if _are_plain(names) and fields else None
         )
+        has_tensors = ray_tensors.are_in(parquet.schema_arrow)
         for group in range(bounds[piece], bounds[piece + 1]):
             for batch in _read_group(parquet, group, wanted):
-                yield narrowed(batch, fields)
+                batch = narrowed(batch, fields)
+                yield ray_tensors.shaped(batch) if has_tensors else batch
+
+
+def _stored_batches(file: File) -> Iterator[pa.RecordBatch]:
+    with storage.reading(file.path, "parquet"), _open(file) as parquet:
+        for group in range(parquet.num_row_groups):
+            yield from _read_group(parquet, group, None)
 
 
 def _are_plain(names: list[str]) -> bool:
@@ -175,6 +189,8 @@ def _write(subset: Subset, out: BinaryIO) -> None:
 
     with storage.reading(subset.file.path, "parquet"), _open(subset.file) as parquet:
         schema = parquet.schema_arrow
+    if ray_tensors.are_in(schema):
+        subset = replace(subset, read_all=partial(_stored_batches, subset.file))
     with pq.ParquetWriter(out, schema, compression="zstd") as writer:
         held: list[pa.RecordBatch] = []
         for batch in subset.batches():

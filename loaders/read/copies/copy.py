@@ -15,7 +15,7 @@ from loaders.read.file_table import FileTable
 from loaders.storage import objects
 from loaders.storage.cache import Cache
 
-_VERSION = 2  # Raise it whenever a format's `batches` give something else.
+_VERSION = 3  # Raise it whenever a format's `batches` give something else.
 _WORTH_NARROWING = 0.8
 
 
