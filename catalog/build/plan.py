@@ -158,6 +158,7 @@ def _find(
     for root, paths in named.items():
         discover.warn_of_named(listing := Listing(dataset.roots[root].path, paths, settings.format))
         listings.append(listing)
+        places = {s: place for s, place in places.items() if place.path not in listing.indexes}
     labels = labels_of(loose)
     for shard, place in places.items():
         if place.path in loose:
@@ -220,7 +221,7 @@ def _compare(
             raise UnreadableError(
                 f"Cannot read {place.path}: {reason(error)}. Restore it."
             ) from error
-        if known and not part and known.files[""].recipe.partition(_WITH)[2] != companions[1:]:
+        if known and not part and _hashes(known.files[""].recipe) != _hashes(companions):
             known = None  # With another index, it has other rows.
         was, recipe = known.files.get(part) if known else None, recipe_of(settings) + companions
         moved = was is not None and (was.root, was.path) != (place.root, place.relative)
@@ -235,5 +236,13 @@ def _compare(
 
 
 def _companions(place: Place) -> str:
+    """A line for each. A large one's hash is sampled, so with a new time it is read again."""
     paths = formats.get(place.format).companions(place.path) if place.format else []
-    return "".join(_WITH + storage.stamp(path).hash for path in paths)
+    return "".join(
+        f"{_WITH}{stamp.hash}\t{stamp.mtime_ns if stamp.size > storage.WHOLE_HASH_BYTES else ''}"
+        for stamp in map(storage.stamp, filter(storage.is_file, paths))
+    )
+
+
+def _hashes(recipe: str) -> list[str]:
+    return [line.partition("\t")[0] for line in recipe.split(_WITH)[1:]]

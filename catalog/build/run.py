@@ -19,7 +19,7 @@ from catalog.db.connection import Connection, open_if_built, scalar, transaction
 from catalog.db.records import Dataset, Settings
 from catalog.jobs.pool import THREADED_BYTES, choose_workers, map_shards
 from catalog.jobs.progress import progress_bar, warn_all
-from loaders import storage
+from loaders import formats, storage
 from loaders.errors import ShardcatError, UnreadableError, listed, unknown
 from loaders.storage import objects, reading
 from loaders.units import plural
@@ -76,7 +76,18 @@ def build(db: Path, request: Request) -> BuildReport:
             plan = make_plan(dataset, before.shards if same_rows else {}, list(request.paths))
         if request.replace and not plan.paths:
             raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
+        dataset.settings = _with_tokens(dataset, plan)
         return _Build(db, request, dataset, plan, before).run()
+
+
+def _with_tokens(dataset: Dataset, plan: BuildPlan) -> Settings:
+    """The settings, with the column that the shards' format counts, if nothing else is counted."""
+    settings = dataset.settings
+    if settings.tokens or "tokens" in settings.sidecars or dataset.column("tokens"):
+        return settings
+    names = {task.parts[""].place.format for task in plan.tasks if not settings.sidecars_only}
+    columns = (formats.get(name).tokens for name in names if name)
+    return replace(settings, tokens=next(filter(None, columns), None))
 
 
 def _look(db: Path, name: str) -> _Before:

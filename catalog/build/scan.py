@@ -1,7 +1,7 @@
 """The work of a build on one shard. It touches no database, so it can run anywhere."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from catalog.build import sidecars
@@ -165,6 +165,8 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
         scan.parts[part] = PartScan(todo.place, stamp)
         return
     name = todo.place.format or formats.detect(path, None if part else rules.format)
+    if others := [other for other in formats.get(name).companions(path) if storage.is_file(other)]:
+        file.layout.extra["companions"] = [astuple(storage.stamp(other)) for other in others]
     index = index_file(file, name, lambda field: rules.choice(part, field))
     if not todo.place.stat().looks_like(stamp):
         raise file.bad("changed while it was scanned", "Build again once it is complete.")

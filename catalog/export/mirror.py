@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from loaders import formats
 from loaders.arrays.columns import Ints
 from loaders.errors import ShardcatError, unknown
 from loaders.formats.base import Outputs, Subset
@@ -86,6 +87,7 @@ def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Outputs:
         raise unknown("dataset, sidecar or annotation", part, manifest.path, sorted(known))
     files: Outputs = {}
     mirrored = set()
+    by_format: dict[str, list[Subset]] = {}
     for shard, rows in _chosen(manifest):
         for part, entry in shard.entries.items():
             if parts is not None and (part or shard.dataset.name) not in parts:
@@ -100,8 +102,13 @@ def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Outputs:
                     "Export each dataset on its own, or use --as parquet."
                 )
             mirrored.add(name)
-            outputs = entry.format.mirror(Subset(entry.file, name, rows, entry.all_batches))
+            subset = Subset(entry.file, name, rows, entry.all_batches)
+            by_format.setdefault(entry.format_name, []).append(subset)
+            outputs = entry.format.mirror(subset)
             files |= {path: partial(_write_checked, entry, w) for path, w in outputs.items()}
+    for format_name, subsets in by_format.items():
+        if describe := formats.get(format_name).mirror_index:
+            files |= describe(subsets)
     return files
 
 

@@ -13,6 +13,7 @@ _ALL = (parquet.FORMAT, arrow.FORMAT, tar.FORMAT, *text.FORMATS, *tensor.FORMATS
 FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
 NAMES = tuple(FORMATS)
 BY_OFFSET = tuple(name for name, format in FORMATS.items() if format.by_offset)
+WITH_COMPANIONS = tuple(name for name, format in FORMATS.items() if format.companions(name))
 _BY_SUFFIX = {suffix: name for name in reversed(NAMES) for suffix in FORMATS[name].suffixes}
 
 

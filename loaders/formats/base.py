@@ -1,6 +1,6 @@
 """What a format declares, and what it is given."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from loaders.arrays.address import Ranges
 from loaders.arrays.codes import ranks_among_equals
-from loaders.arrays.columns import Columns, Ints
+from loaders.arrays.columns import Found, Ints
 from loaders.arrays.names import distinct
 from loaders.errors import ShardcatError
 from loaders.formats import compression
@@ -70,6 +70,11 @@ class File:
     def bad_rows(self) -> frozenset[int]:
         """After the scan: the rows that it left out. They keep their numbers."""
         return frozenset(self.layout.extra.get("bad_rows", ()))
+
+    @cached_property
+    def companions(self) -> list[Stamp]:
+        """After the scan: what each of its format's `companions` was."""
+        return [Stamp(*stamp) for stamp in self.layout.extra.get("companions", ())]
 
     def skip(self, row: int, error: ShardcatError) -> None:
         """Raise the error, unless this row is to be left out.
@@ -173,6 +178,8 @@ class Format:
     """Whether an index beside a file makes it this format's, whatever its name and content say."""
     companions: Callable[[str], list[str]] = lambda path: []
     """The other files that a shard's rows depend on, such as that index. They are never shards."""
+    tokens: str | None = None
+    """The column that `tokens` counts, unless the user names another."""
     magic: bytes = b""
     """A regular expression for the first bytes of a file. A match outweighs the file's name."""
     guess: Callable[[str, bytes], bool] | None = None
@@ -200,14 +207,19 @@ class Format:
     by_offset: bool = False
     """Records lie in the file where the scan's `spans` say, unless the layout says cached."""
     parse_mapped: (
-        Callable[[Ranges, Collection[str], File, Collection[str]], Columns | None] | None
+        Callable[[Ranges, Collection[str], File, Collection[str]], Mapping[str, Found] | None]
+        | None
     ) = None
     """`parse` for a whole batch where it lies, or None to leave the batch to `parse`.
 
     The bytes of the fields in the last argument may come as views of the map.
     """
+    variant: Callable[[File], Hashable] | None = None
+    """What parsing depends on, if files may differ in it. `parse_mapped` never gets a mixture."""
     folder: Folder | None = None
     mirror: Callable[[Subset], Outputs]
+    mirror_index: Callable[[list[Subset]], Outputs] | None = None
+    """The files of a mirror that describe all its shards of this format together."""
 
 
 def record_batch(records: Sequence[bytes]) -> pa.RecordBatch:

@@ -1,5 +1,6 @@
 """What makes a sample the same in any catalog: its shard's identity, and its row there."""
 
+import json
 from functools import cache
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ class ShardIdentity(NamedTuple):
     hash: str
     rows: int
     cut: str
-    """How options such as --window cut the file into rows. Empty for the file's own rows."""
+    """How options such as --window, or an index, cut the file into rows. Empty for its own rows."""
 
 
 def identities(inventory: Inventory) -> list[ShardIdentity]:
@@ -57,7 +58,12 @@ def _cuts(inventory: Inventory, shards: pa.Table) -> list[str]:
     def cut(dataset: str, format_name: str) -> str:
         return formats.get(format_name).cut(options[dataset])
 
-    own = inventory.files.select(["shard_id", "format"])
+    own = inventory.files.select(["shard_id", "format", "extra"])
     own = own.filter(pc.equal(inventory.files["part"], ""))
-    names = own["format"].take(pc.index_in(shards["shard_id"], own["shard_id"]))
-    return list(map(cut, shards["dataset"].to_pylist(), names.to_pylist()))
+    own = own.take(pc.index_in(shards["shard_id"], own["shard_id"]))
+    names = own["format"].to_pylist()
+    cuts = list(map(cut, shards["dataset"].to_pylist(), names))
+    for at in (at for at, name in enumerate(names) if name in formats.WITH_COMPANIONS):
+        stamps = json.loads(own["extra"][at].as_py()).get("companions", ())
+        cuts[at] += "".join(f"the index {storage.Stamp(*stamp).hash}" for stamp in stamps)
+    return cuts

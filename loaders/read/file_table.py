@@ -59,6 +59,7 @@ class FileTable:
         self.remote = _among(files["root"], [n for n, path in roots.items() if paths.is_url(path)])
         # Of a remote file, only records can be fetched on their own. All else is copied.
         copied = self.remote & ~_among(files["format"], formats.BY_OFFSET)
+        self.has_companions = _among(files["format"], formats.WITH_COMPANIONS)
         self.cached: Array = files["cached"].to_numpy() | copied
         self.cache_bytes: Ints = np.maximum(files["cache_bytes"].to_numpy(), copied * self.sizes)
         pieces = self.table["pieces"].combine_chunks()
@@ -136,7 +137,7 @@ class FileTable:
         """`entry(index).check`, but quick for a local file that has its size and time."""
         root, path, size, mtime_ns, *_ = self._rows[index]
         with suppress(OSError):
-            if not self.remote[index]:
+            if not (self.remote[index] or self.has_companions[index]):
                 now = os.stat(os.path.join(self._roots[root], path))
                 if (now.st_size, now.st_mtime_ns) == (size, mtime_ns):
                     return

@@ -1,6 +1,7 @@
 """The source of records that lie in files on this machine's disks."""
 
 import threading
+from collections.abc import Hashable, Mapping
 from typing import NoReturn
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from loaders import storage
 from loaders.arrays.address import Maps, Ranges
-from loaders.arrays.columns import Array, Columns, Ints, as_list
+from loaders.arrays.columns import Array, Found, Ints, as_list
 from loaders.formats.base import File
 from loaders.manifest.file import Locations
 from loaders.read.recheck import Recheck, changed_while_read
@@ -35,19 +36,30 @@ class MappedRecords:
         self._watch = Recheck(context)
         self._lock = threading.Lock()
         self._maps, self._unmapped = Maps(), ScatteredReader()
-        self._any_file: File | None = None
-        """For `parse_mapped`, which takes from it only the options that all of them share."""
+        self._variants: dict[Hashable, int] = {}
+        """The first file that was seen of each variant."""
+        self._first_like = np.full(len(context.files.rows), -1)
 
-    def fetch(self, files: Ints, at: Locations) -> Columns:
+    def fetch(self, files: Ints, at: Locations) -> Mapping[str, Found]:
         table, request = self._context.files, self._request
         records = self._records(files, *table.spans(files, at))
-        together = len(at) >= _FEWEST_TOGETHER
-        if together and request.format.parse_mapped and request.fields is not None:
-            file = self._any_file = self._any_file or table.entry(int(files[0])).file
-            columns = request.format.parse_mapped(records, request.fields, file, request.views)
+        parse = request.format.parse_mapped if len(at) >= _FEWEST_TOGETHER else None
+        if parse and request.fields is not None and (file := self._like_all(files)):
+            columns = parse(records, request.fields, file, request.views)
             if columns is not None:
                 return columns
         return request.parsed(as_list(records), table.each_file(files))
+
+    def _like_all(self, files: Ints) -> File | None:
+        """A file whose records are parsed as those of all these are, if there is one."""
+        table, variant = self._context.files, self._request.format.variant
+        if variant is None:
+            return table.entry(self._variants.setdefault(None, int(files[0]))).file
+        for index in set(files[self._first_like[files] < 0].tolist()):
+            with (entry := table.entry(index)).reading():
+                self._first_like[index] = self._variants.setdefault(variant(entry.file), index)
+        firsts = self._first_like[files]
+        return None if np.count_nonzero(firsts != firsts[0]) else table.entry(int(firsts[0])).file
 
     def _records(self, files: Ints, starts: Ints, ends: Ints) -> Ranges:
         is_mapped = self._map(files)

@@ -41,15 +41,16 @@ class Recheck:
             self.check_now(np.unique(files[~fresh]))
 
     def check_now(self, files: Ints) -> None:
-        remote = self._context.files.remote[files]
-        local = files[~remote]
+        is_slow = self._context.files.remote[files] | self._context.files.has_companions[files]
+        local = files[~is_slow]
         doubtful = local[self._differ(local, list(map(_look, self.paths(local))))]
-        for index in (*files[remote].tolist(), *doubtful.tolist()):
+        for index in (*files[is_slow].tolist(), *doubtful.tolist()):
             self._check_fully(index)
         self._fresh[files] = True
 
     def check_seen(self, files: Ints, seen: list[Seen]) -> None:
         """Refuse any of these files that was another when it was read."""
+        self.check(files[self._context.files.has_companions[files]])
         places = np.flatnonzero(self._differ(files, seen)).tolist()
         for index, then in dict.fromkeys((int(files[place]), seen[place]) for place in places):
             if self._check_fully(index) != then:

@@ -243,7 +243,8 @@ class RemoteSpans:
     def _version(self, index: int) -> Version:
         """A request for the indexed ETag is its own check, which saves a round trip per file."""
         stamp = self._context.files.entry(index).stamp
-        if stamp.hash.startswith(storage.TAGGED) and stamp.hash != storage.TAGGED:
+        is_tagged = stamp.hash.startswith(storage.TAGGED) and stamp.hash != storage.TAGGED
+        if is_tagged and not self._context.files.has_companions[index]:
             return Version(stamp.size, stamp.hash.removeprefix(storage.TAGGED))
         self._check(index)
         return self._versions[index]

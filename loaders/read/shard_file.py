@@ -41,10 +41,14 @@ class ShardFile:
     def check(self, cache: Cache, trust_time: bool = True) -> Stamp:
         """Refuse a file that is not the one indexed. Returns its present size and time."""
         with self.reading():
-            return self._check(cache, trust_time)
+            now = self._check(self.file.path, self.stamp, cache, trust_time)
+            # A shard that was never opened has no stamps of them.
+            others = zip(self.format.companions(self.file.path), self.file.companions, strict=False)
+            for path, then in others:
+                self._check(path, then, cache, trust_time)
+            return now
 
-    def _check(self, cache: Cache, trust_time: bool) -> Stamp:
-        path, then = self.file.path, self.stamp
+    def _check(self, path: str, then: Stamp, cache: Cache, trust_time: bool) -> Stamp:
         if self.format.folder and paths.is_url(path):
             return self._check_folder(trust_time)  # A store has no folders to look up.
         try:
@@ -64,19 +68,19 @@ class ShardFile:
             return storage.stamp(path, not is_tag).hash == then.hash
 
         if now.size != then.size:
-            raise self._changed(f"it had {then.size:,} bytes and has {now.size:,}")
+            raise _changed(path, f"it had {then.size:,} bytes and has {now.size:,}")
         if not then.hash:
             if not now.looks_like(then):
-                raise self._changed("it has a new modification time")
+                raise _changed(path, "it has a new modification time")
         elif not trust_time:
             if not same_hash():
                 hidden = ", though not its time, so `touch` it" if now.looks_like(then) else ""
-                raise self._changed(f"its content differs{hidden}")
+                raise _changed(path, f"its content differs{hidden}")
         elif not now.looks_like(then) and not cache.once(
             storage.digest(path, now, then), same_hash
         ):
             by_tag = then.hash.startswith(storage.TAGGED)
-            raise self._changed("it does not match its ETag" if by_tag else "its content differs")
+            raise _changed(path, "it does not match its ETag" if by_tag else "its content differs")
         return now
 
     def _check_folder(self, trust_time: bool) -> Stamp:
@@ -98,11 +102,6 @@ class ShardFile:
         if self.format.folder:
             return self.format.folder.member(self.file, row)
         return f"{self.file.path} row {row:,}"
-
-    def _changed(self, how: str) -> ShardcatError:
-        return ShardcatError(
-            f"{self.file.path} has changed since it was indexed: {how}. {_REBUILD}"
-        )
 
     def all_batches(self, fields: Fields = None) -> Iterator[pa.RecordBatch]:
         """The whole file in order, past the cache. Any Arrow code may be given these batches."""
@@ -127,3 +126,7 @@ class ShardFile:
             raise ShardcatError(
                 f"{self.file.path} has {rows:,} rows but {by} {end - first:,}. {_REBUILD}"
             )
+
+
+def _changed(path: str, how: str) -> ShardcatError:
+    return ShardcatError(f"{path} has changed since it was indexed: {how}. {_REBUILD}")

@@ -28,6 +28,8 @@ class Listing:
     """Files and folders for which it is certain that what is not listed is not part of the data."""
     values: dict[str, dict[str, pa.Scalar]] = field(default_factory=dict)
     """For a file: columns that have one value for all its rows."""
+    indexes: set[str] = field(default_factory=set)
+    """Files that only describe listed shards. They are no shards, even if named outright."""
     note: str = ""
     """What the folder was taken for."""
 
@@ -35,6 +37,10 @@ class Listing:
         if gone := set(paths):
             self.files = [path for path in self.files if path not in gone]
             self.left_out.append((what, sorted(gone)))
+
+    def set_aside(self, indexes: Collection[str]) -> None:
+        self.indexes.update(indexes)
+        self.files = [path for path in self.files if path not in self.indexes]
 
     def by_folder(self, *suffixes: str) -> dict[str, list[str]]:
         """The files whose names end so."""
