@@ -1,12 +1,16 @@
-"""Which of the files under a path are shards."""
+"""Which of the files under a path are shards, or the loose files of one."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection
-from itertools import chain
+from dataclasses import dataclass
+from typing import TypeAlias
 
+from catalog.build import folders
 from catalog.build.layouts import LAYOUTS
 from catalog.build.layouts.base import Listing
+from catalog.db.records import Settings
 from catalog.jobs.progress import log
 from loaders import formats, storage
 from loaders.errors import ShardcatError, UnreadableError, listed
@@ -16,48 +20,53 @@ from loaders.storage import paths as urls
 from loaders.units import plural
 
 _MINOR = tuple(suffix for format in formats.FORMATS.values() for suffix in format.minor_suffixes)
-_LOOSE = {name: format.folder for name, format in formats.FORMATS.items() if format.folder}
+_ABOUT = re.compile(r"(readme|licen[cs]e)(\..*)?")
+_CLUTTER = (
+    *(".md", ".yaml", ".yml", ".py", ".sh", ".log", ".crc", ".idx", ".lineidx", ".8b"),
+    *(".toml", ".lock", ".md5", ".sha256", ".ipynb", "thumbs.db", "desktop.ini"),
+)
+_OURS = (".manifest", ".duckdb", ".wal")
 _SNIFFED = 8
+_OUTNUMBERED = 10
 
-Groups = dict[str, list[str]]
+Groups: TypeAlias = dict[str | None, list[str]]
 """Files by the format that their names, or an index beside them, suggest."""
 
 
-def find_shards(listing: Listing, options: Options, before: Collection[str]) -> list[str]:
-    """The shards among a folder's files. `before` are the formats that the dataset has."""
+@dataclass
+class Choice:
+    taken: dict[str, str | None]
+    """Each file with its format, or None to leave that to its content."""
+    others: set[str]
+    """The files that could be data too."""
+
+
+def choose(listing: Listing, settings: Settings, before: Collection[str]) -> Choice:
+    """Among a folder's files. `before` are the formats that the dataset has."""
     for layout in LAYOUTS:
         layout(listing)
-    names = {
-        path: formats.by_index(path, options) or formats.by_name(path) for path in listing.files
-    }
-    companions = {
-        other
-        for path, name in names.items()
-        if name
-        for other in formats.get(name).companions(path)
-    }
-    groups: Groups = defaultdict(list)
-    unknown: list[str] = []
-    for path, name in names.items():
-        is_aside = name is None or formats.get(name).is_last_resort
-        if path not in companions and not (is_aside and _is_note(path)):
-            (groups[name] if name else unknown).append(path)
-    if listing.format:
-        return _as_given(listing, listing.format, groups, unknown)
-    chosen = _choose(groups, unknown, before)
-    taken = {name for path in chosen if (name := names[path])}
-    notes = {note for name in taken & _LOOSE.keys() for note in _LOOSE[name].notes}
-    others = {*unknown, *(path for paths in groups.values() for path in paths)}.difference(chosen)
-    if taken and (rest := sorted(p for p in others if os.path.basename(p) not in notes)):
-        listing.left_out.append(("of other formats", rest))
-        log.warning(
-            "Took the %s files, and left out %s of other formats: %s. %s",
-            listed(sorted(taken)),
-            plural(len(rest), "file"),
-            listed((urls.relative(path, listing.base) for path in rest), 3),
-            _advice(chosen, rest),
-        )
-    return chosen
+    if (name := settings.format) and formats.is_loose(name) and not formats.get(name).suffixes:
+        return Choice(dict.fromkeys(_all_but_notes(listing), name), set())
+    groups = _grouped(listing.files, settings.options)
+    if name:
+        return Choice(dict.fromkeys(_as_given(name, groups), name), set())
+    paths = _tables_or_loose(groups, settings.options, before)
+    others = {path for group in groups.values() for path in group}.difference(paths)
+    return Choice(formats_of(paths, settings, before), others)
+
+
+def formats_of(
+    paths: list[str], settings: Settings, before: Collection[str]
+) -> dict[str, str | None]:
+    """As given, by an index beside the file, or by a loose file's name. Else content must tell."""
+    misnamed = set() if settings.format else set(_misnamed(paths, before))
+
+    def told(path: str) -> str | None:
+        name = formats.by_name(path)
+        loose = name if formats.is_loose(name) and path not in misnamed else None
+        return formats.by_index(path, settings.options) or loose
+
+    return {path: settings.format or told(path) for path in paths}
 
 
 def warn_of_named(listing: Listing) -> None:
@@ -73,112 +82,137 @@ def warn_of_named(listing: Listing) -> None:
     listing.left_out, listing.decided, listing.note = [], [], ""
 
 
-def _as_given(listing: Listing, name: str, groups: Groups, unknown: list[str]) -> list[str]:
-    format = formats.get(name)
-    if format.folder and not format.suffixes:  # Any file may be part of a row.
-        return [
-            p
-            for paths in (unknown, *groups.values())
-            for p in paths
-            if os.path.basename(p) not in format.folder.notes
-        ]
-    if name in groups:
-        return groups[name]
-    files = chain(unknown, *groups.values())
-    if own := [path for path in files if split_name(path)[1] in format.minor_suffixes]:
-        return sorted({*own, *unknown})
-    # Files of another format's name, or of none, are meant only if no others are.
-    usual = {n: paths for n, paths in groups.items() if not formats.get(n).is_last_resort}
-    if len(usual) == 1:
-        return next(iter(usual.values()))
-    alike = [g for n, g in usual.items() if set(formats.get(n).options) & set(format.options)]
-    rest = [path for n, paths in groups.items() if n not in usual for path in paths]
-    return sorted(unknown + rest) or (alike[0] if len(alike) == 1 else [])
-
-
-def _choose(groups: Groups, unknown: list[str], before: Collection[str]) -> list[str]:
-    last = {name: paths for name, paths in groups.items() if formats.get(name).is_last_resort}
-    usual = {name: paths for name, paths in groups.items() if name not in last}
-    notes = {note for name in groups.keys() & _LOOSE.keys() for note in _LOOSE[name].notes}
-    known = [p for paths in usual.values() for p in paths if os.path.basename(p) not in notes]
-    if known or (usual and not last) or set(before) & usual.keys():
-        return _among_usual(usual)
-    # Shards may have no extension, or a wrong one such as `.txt` for JSON lines.
-    unnamed = [path for path in unknown if _has_known_content(path)]
-    unnamed += [path for paths in last.values() for path in misnamed(paths, before)]
-    if unnamed or not last:
-        return unnamed
-    return (
-        max(last.values(), key=lambda paths: sum(map(_size, paths)))
-        if len(last) > 1
-        else next(iter(last.values()))
+def warn_of_others(listing: Listing, choice: Choice, used: Collection[str]) -> None:
+    """`used` are the files that turned out to be part of a folder's rows."""
+    taken = {name for path, told in choice.taken.items() if (name := told or formats.by_name(path))}
+    if not (taken and (rest := sorted(choice.others.difference(used)))):
+        return
+    stems = {os.path.splitext(path)[0] for path in rest}
+    paired = len(rest) - len(stems - {os.path.splitext(path)[0] for path in choice.taken})
+    is_loose = any(map(formats.is_loose, taken))
+    if 3 * paired > len(rest):
+        advice = "To make one row of the files that share a name, pass --format files."
+    elif not is_loose and any(formats.is_loose(formats.by_name(path)) for path in rest):
+        advice = (
+            "If a column has their paths, pass --files COLUMN=FOLDER. For them alone: --format."
+        )
+    else:
+        advice = "To index those, build their own folders as datasets, or pass --format."
+    listing.left_out.append(("of other formats", rest))
+    log.warning(
+        "Took the %s files, and left out %s of other formats: %s. %s",
+        listed(sorted(taken)),
+        plural(len(rest), "file"),
+        listed((urls.relative(path, listing.base) for path in rest), 3),
+        advice,
     )
 
 
-def misnamed(paths: list[str], before: Collection[str]) -> list[str]:
-    """Those that are named as loose files, if the first few of them prove to be shards."""
-    names = {n for n in _LOOSE if formats.get(n).is_last_resort and n not in before}
-    some = [path for path in paths if formats.by_name(path) in names]
-    return some if all(map(_has_known_content, some[:_SNIFFED])) else []
+def _grouped(files: list[str], options: Options) -> Groups:
+    """Less indexes, and notes such as READMEs."""
+    names = {path: formats.by_index(path, options) or formats.by_name(path) for path in files}
+    indexes = {
+        p for path, name in names.items() if name for p in formats.get(name).companions(path)
+    }
+    groups: Groups = defaultdict(list)
+    for path, name in names.items():
+        base = os.path.basename(path).lower()
+        if name is None:
+            is_note = base.startswith(("readme", "license")) or base.endswith(_CLUTTER + _OURS)
+        else:
+            is_note = formats.get(name).is_last_resort and bool(_ABOUT.fullmatch(base))
+        if path not in indexes and not is_note:
+            groups[name].append(path)
+    return dict(groups)
 
 
-def _among_usual(groups: Groups) -> list[str]:
-    loose = {name: paths for name, paths in groups.items() if name in _LOOSE}
-    tables = [paths for name, paths in groups.items() if name not in loose]
-    notes = {note for name in loose for note in _LOOSE[name].notes}
-    others = [path for paths in tables for path in paths if os.path.basename(path) not in notes]
-    most = max(loose.values(), key=len, default=[])
-    if len(most) > len(others) or not others:
-        return most
-    chosen = [path for path in others if not path.lower().endswith(_MINOR)]
-    chosen = chosen or max(tables, key=lambda paths: sum(map(_size, paths)))
-    _refuse_twins(chosen)
-    return chosen
+def _all_but_notes(listing: Listing) -> list[str]:
+    """Any file may be part of a row: `1.md` is clutter only if there is no `1.png` beside it."""
+    names = {path: os.path.basename(path).lower() for path in listing.files}
+    files = [p for p, name in names.items() if not (_ABOUT.fullmatch(name) or name.endswith(_OURS))]
+    stems = {p: (os.path.dirname(p), names[p].partition(".")[0]) for p in files}
+    wanted = {stems[path] for path in files if not names[path].endswith(_CLUTTER)}
+    listing.drop([p for p in files if stems[p] not in wanted], "notes, with no data beside them")
+    return [path for path in files if stems[path] in wanted]
 
 
-def _advice(chosen: list[str], rest: list[str]) -> str:
-    def stems(paths: list[str]) -> set[str]:
-        return {os.path.splitext(path)[0] for path in paths}
-
-    paired = len(stems(chosen) & stems(rest)) + len(rest) - len(stems(rest))
-    if 3 * paired > len(rest):
-        return "To make one row of the files that share a name, pass --format files."
-    if (
-        any(formats.by_name(path) in _LOOSE for path in rest)
-        and formats.by_name(chosen[0]) not in _LOOSE
-    ):
-        return "If a column has their paths, pass --files COLUMN=FOLDER. For them alone: --format."
-    return "To index those, build their own folders as datasets, or pass --format."
-
-
-def _is_note(path: str) -> bool:
-    name = os.path.basename(path).lower()
-    notes = (".md", ".yaml", ".yml", ".py", ".sh", ".log", ".crc", ".idx", ".lineidx", ".8b")
-    clutter = (".toml", ".lock", ".md5", ".sha256", ".ipynb", "thumbs.db", "desktop.ini")
-    ours = (".manifest", ".duckdb", ".wal")
-    return name.startswith(("readme", "license")) or name.endswith(notes + clutter + ours)
+def _as_given(name: str, groups: Groups) -> list[str]:
+    """Files of another format's name, or of none, are meant only if no others are."""
+    if name in groups:
+        return groups[name]
+    format, files = formats.get(name), [path for group in groups.values() for path in group]
+    if own := [path for path in files if split_name(path)[1] in format.minor_suffixes]:
+        return sorted({*own, *groups.get(None, ())})
+    usual = {n: group for n, group in groups.items() if n and not formats.get(n).is_last_resort}
+    if len(usual) == 1:
+        return next(iter(usual.values()))
+    alike = [g for n, g in usual.items() if set(formats.get(n).options) & set(format.options)]
+    rest = [path for n, group in groups.items() if n not in usual for path in group]
+    return sorted(rest) or (alike[0] if len(alike) == 1 else [])
 
 
-def _has_known_content(path: str) -> bool:
-    try:
-        return formats.detect(path) not in _LOOSE
-    except (ShardcatError, OSError) as error:
-        if urls.is_url(path) and isinstance(error, OSError | UnreadableError):
-            raise  # A store's failure says nothing of what the file is.
-        return False
+def _tables_or_loose(groups: Groups, options: Options, before: Collection[str]) -> list[str]:
+    """Shards come first. Loose files count where there are none, or images outnumber them."""
+    tables = {name: g for name, g in groups.items() if name and not formats.is_loose(name)}
+    name = _likeliest_loose(groups, before)
+    loose, is_last = groups.get(name, []), name is None or formats.get(name).is_last_resort
+    if name is not None:
+        notes = folders.notes_of(loose, name, [p for g in tables.values() for p in g], options)
+        if is_last and tables.keys() & set(before):
+            notes = set()  # A metadata file that was built as a table stays one.
+        tables = {n: rest for n, g in tables.items() if (rest := [p for p in g if p not in notes])}
+        is_most = not is_last and len(loose) > sum(map(len, tables.values()))
+        if is_most or (is_last and name in before):
+            return loose
+    if tables:
+        return _among_tables(list(tables.values()))
+    # Shards may have no extension, or a wrong one such as `.txt` for JSON lines.
+    unnamed = [path for path in groups.get(None, ()) if _has_known_content(path)]
+    unnamed += _misnamed([p for n, g in groups.items() if n for p in g], before)
+    return unnamed or (loose if name else [])
 
 
-def _size(path: str) -> int:
-    return storage.stat(path).size if storage.is_file(path) else 0
+def _likeliest_loose(groups: Groups, before: Collection[str]) -> str | None:
+    """Images, unless they are as few as cover pictures. Else the kind with the most bytes."""
+    loose = {name: group for name, group in groups.items() if name and formats.is_loose(name)}
+    most = max(map(len, loose.values()), default=0)
+    kept = [name for name in loose if name in before]
+    usual = [name for name in loose if not formats.get(name).is_last_resort]
+    likely = kept or [name for name in usual if _OUTNUMBERED * len(loose[name]) >= most] or [*loose]
+    if len(likely) < 2:
+        return next(iter(likely), None)
+    return max(likely, key=lambda name: (name not in usual, _size(loose[name])))
 
 
-def _refuse_twins(paths: list[str]) -> None:
-    """`00000.tar` beside `00000.parquet` is one shard and its description, not two shards."""
+def _among_tables(tables: list[list[str]]) -> list[str]:
+    chosen = [path for paths in tables for path in paths if not path.lower().endswith(_MINOR)]
+    chosen = chosen or max(tables, key=_size)
+    # `00000.tar` beside `00000.parquet` is one shard and its description, not two shards.
     seen: dict[tuple[str, str], str] = {}
-    for path in paths:
+    for path in chosen:
         twin = seen.setdefault((os.path.dirname(path), split_name(path)[0]), path)
         if twin != path:
             raise ShardcatError(
                 f"{twin} and {path} look like the same shard in two forms. "
                 "Choose one with --format or a glob."
             )
+    return chosen
+
+
+def _misnamed(paths: list[str], before: Collection[str]) -> list[str]:
+    """The `.txt` files, if the first few of them prove to be shards."""
+    texts = [] if "txt" in before else [path for path in paths if formats.by_name(path) == "txt"]
+    return texts if all(map(_has_known_content, texts[:_SNIFFED])) else []
+
+
+def _has_known_content(path: str) -> bool:
+    try:
+        return not formats.is_loose(formats.detect(path))
+    except (ShardcatError, OSError) as error:
+        if urls.is_url(path) and isinstance(error, OSError | UnreadableError):
+            raise  # A store's failure says nothing of what the file is.
+        return False
+
+
+def _size(paths: list[str]) -> int:
+    return sum(storage.stat(path).size for path in paths if storage.is_file(path))

@@ -4,8 +4,14 @@ import os
 from collections.abc import Collection
 
 from catalog.build.inferred import split_named
+from loaders import formats
 from loaders.storage import objects
 from loaders.storage import paths as urls
+
+
+def has_labels(format: str | None) -> bool:
+    folder = formats.get(format).folder if format else None
+    return folder is not None and folder.has_labels
 
 
 def labels_of(folders: Collection[str]) -> dict[str, str]:

@@ -1,21 +1,23 @@
-"""Compare a dataset's paths with the catalog, to find the shards that need work. Opens none."""
+"""Compare a dataset's paths with the catalog, to find the shards that need work. Scans none."""
 
 import json
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from catalog.build import discover, sidecars
+from catalog.build import sidecars
 from catalog.build.inferred import Facts
-from catalog.build.labels import label_ids, labels_of
+from catalog.build.labels import has_labels, label_ids
 from catalog.build.layouts.base import Listing
-from catalog.build.request import place_of, target_of
+from catalog.build.request import Request, place_of, target_of
 from catalog.build.scan import PartTask, Place, ShardTask
+from catalog.build.search import search
 from catalog.build.targets import Target, is_inside, natural_key
 from catalog.db.connection import Connection
 from catalog.db.records import Dataset, Settings
 from catalog.db.sqltext import script
 from loaders import formats, storage
 from loaders.errors import ShardcatError, UnreadableError, reason
+from loaders.formats.loose.metadata import NAMES
 from loaders.storage import Stamp
 
 _WITH = "\n"  # JSON has none.
@@ -68,11 +70,11 @@ def recipe_of(settings: Settings) -> str:
     return json.dumps(settings.payload, sort_keys=True) if settings.payload else ""
 
 
-def make_plan(dataset: Dataset, known: dict[str, KnownShard], given: list[Target]) -> BuildPlan:
+def make_plan(dataset: Dataset, known: dict[str, KnownShard], request: Request) -> BuildPlan:
     settings = dataset.settings
     targets = {part: target_of(dataset, pattern) for part, pattern in settings.sidecars.items()}
     extras = {part: sidecars.sidecar_files(target) for part, target in targets.items()}
-    places, listings = _find(dataset, known, extras, given)
+    places, listings = _find(dataset, known, extras, request)
     plan = BuildPlan(
         paths={shard: place.path for shard, place in places.items()}, listings=listings
     )
@@ -105,83 +107,35 @@ def _find(
     dataset: Dataset,
     known: dict[str, KnownShard],
     extras: dict[str, list[str]],
-    given: list[Target],
+    request: Request,
 ) -> tuple[dict[str, Place], list[Listing]]:
     """The shards on disk, by name, and what was seen on the way to them."""
-    settings = dataset.settings
-    targets = {pattern: target_of(dataset, pattern) for pattern in settings.paths}
-    folders = {target.folder for target in targets.values()}
-    not_shards = {
-        path
-        for part, paths in extras.items()
-        for path in paths
-        # A sidecar folder that is also the shards' folder holds both, told apart by format.
-        if settings.sidecars[part].glob
-        or target_of(dataset, settings.sidecars[part]).base not in folders
-        or formats.by_name(path) == "npy"
-    }
+    before = {shard.files[""].format for shard in known.values()}
+    found = search(dataset, extras, set() if request.replace else before)
     names = {(s.files[""].root, s.files[""].path): shard for shard, s in known.items()}
     # A name stays with its shard for as long as the shard's root is searched.
-    searched = {pattern.root for pattern in settings.paths}
+    searched = {pattern.root for pattern in dataset.settings.paths}
     reserved = {shard for (root, _), shard in names.items() if root in searched}
     places: dict[str, Place] = {}
-    loose: dict[str, list[str]] = {}
-    seen, required = set(), set(given)
-    before = {shard.files[""].format for shard in known.values()}
-    listings: list[Listing] = []
-    named: dict[str, list[str]] = {}
-    for pattern, target in targets.items():
-        if storage.is_file(target.base):
-            named.setdefault(pattern.root, []).extend(paths := [target.base])
-        else:
-            files = [path for path in target.files() if path not in not_shards]
-            listings.append(Listing(target.base, files, settings.format))
-            paths = discover.find_shards(listings[-1], settings.options, before)
-        sniffed = set(discover.misnamed(paths, before))
-        if not paths and target in required and not known.keys() - places.keys():
+    for place in found.places:
+        shard = names.get((place.root, place.relative))
+        if shard is None:
+            shard = place.relative
+            while shard in places or shard in reserved:
+                shard = f"{place.root}/{shard}"
+        places[shard] = place
+    for target in found.empty:
+        if target in request.paths and not known.keys() - places.keys():
             raise _nothing_at(target)
-        for path in (path for path in paths if path not in seen):
-            seen.add(path)
-            format_name = settings.format or _told_format(path, settings, sniffed)
-            if format_name and formats.get(format_name).folder:
-                path, name = os.path.split(path)
-                loose.setdefault(path, []).append(name)
-                if len(loose[path]) > 1:
-                    continue
-            place = place_of(dataset, pattern, path)
-            shard = names.get((place.root, place.relative))
-            if shard is None:
-                shard = place.relative
-                while shard in places or shard in reserved:
-                    shard = f"{place.root}/{shard}"
-            places[shard] = replace(place, format=format_name)
-    for root, paths in named.items():
-        discover.warn_of_named(listing := Listing(dataset.roots[root].path, paths, settings.format))
-        listings.append(listing)
-        places = {s: place for s, place in places.items() if place.path not in listing.indexes}
-    labels = labels_of(loose)
-    for shard, place in places.items():
-        if place.path in loose:
-            members = tuple(sorted(loose[place.path], key=natural_key))
-            places[shard] = replace(place, members=members, label=labels[place.path])
-    return places, listings
-
-
-def _told_format(path: str, settings: Settings, sniffed: set[str]) -> str | None:
-    """A file's format, where it is not left to its content."""
-    if name := formats.by_index(path, settings.options):
-        return name
-    name = formats.by_name(path)
-    return name if name and formats.get(name).folder and path not in sniffed else None
+    return places, found.listings
 
 
 def _facts(dataset: Dataset, places: dict[str, Place], listings: list[Listing]) -> dict[str, Facts]:
     given = {path: values for listing in listings for path, values in listing.values.items()}
-    folders = [place for place in places.values() if place.members]
     # A metadata file may give other labels.
-    notes = {note for p in folders if (f := formats.get(p.format or "").folder) for note in f.notes}
-    is_described = any(os.path.basename(p) in notes for each in listings for p in each.files)
-    labels = [place.label for place in folders if place.relative != "." and not is_described]
+    is_described = any(os.path.basename(p) in NAMES for each in listings for p in each.files)
+    classes = [p for p in places.values() if p.members and has_labels(p.format)]
+    labels = [place.label for place in classes if place.relative != "." and not is_described]
     ids = label_ids(labels, dataset.roots[dataset.name].path) if labels else {}
     return {
         shard: Facts(
@@ -205,7 +159,8 @@ def _compare(
     known: KnownShard | None,
     settings: Settings,
 ) -> None:
-    if known and settings.format not in (None, known.files[""].format):
+    format = places[""].format if places[""].members else settings.format
+    if known and format not in (None, known.files[""].format):
         known = None  # Read as another format, it has other rows.
     parts, size, unchanged = {}, 0, True
     for part, place in places.items():

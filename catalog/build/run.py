@@ -73,7 +73,7 @@ def build(db: Path, request: Request) -> BuildReport:
             before = _look(db, name)
             dataset, old = resolve(request, before.datasets), before.datasets.get(name)
             same_rows = old is not None and old.settings.options == dataset.settings.options
-            plan = make_plan(dataset, before.shards if same_rows else {}, list(request.paths))
+            plan = make_plan(dataset, before.shards if same_rows else {}, request)
         if request.replace and not plan.paths:
             raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
         dataset.settings = _with_tokens(dataset, plan)

@@ -23,6 +23,11 @@ def get(name: str) -> Format:
     return FORMATS[name]
 
 
+def is_loose(name: str | None) -> bool:
+    """Whether the format's shard is a folder."""
+    return name is not None and get(name).folder is not None
+
+
 def by_name(path: str) -> str | None:
     """The format that the extension suggests."""
     return _BY_SUFFIX.get(compression.split_name(path)[1])

@@ -100,7 +100,9 @@ class Chunk:
     values: dict[str, pa.Array]
     lengths: dict[str, pa.Array] = field(default_factory=dict)
     """Sizes in bytes of the fields that the scan has no need to load."""
-    kinds: dict[str, Literal["image", "image?", "tensor"]] = field(default_factory=dict)
+    kinds: dict[str, Literal["image", "image?", "audio", "video", "tensor"]] = field(
+        default_factory=dict
+    )
     """`image?` is for bytes that the scan has not seen."""
     unread: dict[str, int] = field(default_factory=dict)
     """Payload that was not fetched, and stands in `values` as nulls, with its size in bytes."""
@@ -153,14 +155,14 @@ class Subset:
 class Folder:
     """What a format adds if its shard is a folder, with a file for each row."""
 
-    notes: tuple[str, ...]
-    """The names of files that describe the others."""
     stat: Callable[[str, str, Sequence[str]], Stamp]
     """`storage.stat`, given the folder, its path from the root, and its files' names."""
     survey: Callable[[str, str, Sequence[str], str], tuple[Stamp, dict[str, Any]]]
     """The same for `storage.stamp`, given also its label. It gives the layout's `extra` too."""
     member: Callable[[File, int], str]
     """The path of a row's file."""
+    has_labels: bool = False
+    """Each folder is a class, which its rows have as `label`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
-"""Tell images from other bytes, without importing a decoder."""
+"""Tell images, audio and video from other bytes, without importing a decoder."""
 
+import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import pyarrow as pa
 
@@ -12,12 +13,33 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
 )
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".wma", ".aif", ".aiff"),
+    *(".au", ".caf", ".sph", ".nist", ".w64", ".rf64", ".amr"),
+)
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mkv", ".webm", ".avi", ".mov", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
+    *(".3gp", ".mxf"),
+)
+
+Medium: TypeAlias = Literal["image", "audio", "video"]
+SUFFIXES: dict[Medium, tuple[str, ...]] = {
+    "image": IMAGE_SUFFIXES,
+    "audio": AUDIO_SUFFIXES,
+    "video": VIDEO_SUFFIXES,
+}
+_MEDIA = {suffix: medium for medium, suffixes in SUFFIXES.items() for suffix in suffixes}
 
 _MAGIC = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
     rb"|P[1-6]\s+(#|\d+\s+\d)|\0\0\0\x0cjP  |....ftypavi[fs]",
     re.DOTALL,
 )
+
+
+def medium_of(name: str) -> Medium | None:
+    """What a file's extension says that it holds."""
+    return _MEDIA.get(os.path.splitext(name)[1].lower())
 
 
 def is_image(value: Any) -> bool:

@@ -86,8 +86,9 @@ class ShardFile:
     def _check_folder(self, trust_time: bool) -> Stamp:
         """Each file is checked as it is read, so only a full check needs to look at them now."""
         if not trust_time and (parse := self.format.parse):
-            for batch in self.all_batches():
-                for record in batch[0].to_pylist():
+            records = (record for batch in self.all_batches() for record in batch[0].to_pylist())
+            for row, record in enumerate(records):
+                if row not in self.file.bad_rows:
                     parse(record, None, self.file)
         return self.stamp
 

@@ -132,6 +132,11 @@ def map_file(path: str) -> pa.Buffer:
         return file.read_buffer()
 
 
+def read_all(path: str) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
 def read_range(path: str, offset: int, length: int) -> bytes:
     if is_url(path):
         return objects.get(path, objects.head(path), offset, offset + length)

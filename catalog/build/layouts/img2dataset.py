@@ -1,6 +1,7 @@
 """img2dataset's output: tars or folders of samples, each beside a Parquet log of its downloads."""
 
 from catalog.build.layouts.base import Listing
+from catalog.jobs.progress import log
 
 
 def apply(listing: Listing) -> None:
@@ -19,3 +20,9 @@ def apply(listing: Listing) -> None:
         listing.drop(logs, "download logs, with failed URLs too")
     if loose and listing.format == "files":
         listing.drop(loose, "download logs, with failed URLs too")
+    elif loose and listing.format is None:
+        log.warning(
+            "%s looks like img2dataset's log of downloads, which has no pictures and has failed "
+            "URLs too. For the samples in the folder beside it, pass --format files.",
+            loose[0],
+        )

@@ -1,5 +1,5 @@
 """Formats whose shard is a folder, with files for each row."""
 
-from loaders.formats.loose import images
+from loaders.formats.loose import described, paired, single
 
-FORMATS = (images.FORMAT,)
+FORMATS = (*single.FORMATS, paired.FORMAT, described.FORMAT)

@@ -63,10 +63,12 @@ def test_glob_of_images_is_a_folder_in_natural_order(cat):
     assert [row["path"] for row in rows_of(cat)] == ["1.png", "9.png", "10.png"]
 
 
-def test_metadata_with_two_rows_for_an_image_is_refused(cat):
+def test_metadata_with_two_rows_for_an_image_needs_the_usual_key(cat):
     write_images("1.png")
-    write_jsonl("data/metadata.jsonl", [{"file_name": "1.png"}] * 2)
-    with pytest.raises(ShardcatError, match=r"metadata\.jsonl row 2 is a second one for 1\.png"):
+    write_jsonl("data/metadata.jsonl", [{"path": "1.png"}] * 2)
+    with pytest.raises(
+        ShardcatError, match=r"metadata\.jsonl row 2 is a second one for 1\.png.*file_name"
+    ):
         cat.build("data")
 
 

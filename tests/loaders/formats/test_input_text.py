@@ -243,8 +243,8 @@ def test_option_that_a_format_ignores_is_reported(cat, caplog):
 
 
 def test_file_of_no_known_format_is_refused(cat):
-    with pytest.raises(ShardcatError, match=r"Cannot tell the format of .*a\.txt"):
-        cat.build(write_all({"a.txt": "words"}))
+    with pytest.raises(ShardcatError, match=r"Cannot tell the format of .*a\.words"):
+        cat.build(write_all({"a.words": "words"}))
 
 
 def test_tsv_whose_whole_header_is_quoted_has_its_quotes_removed(cat):

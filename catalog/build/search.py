@@ -1,0 +1,112 @@
+"""Walk a dataset's paths for the places of its shards."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from catalog.build import discover, folders
+from catalog.build.discover import Choice
+from catalog.build.labels import labels_of
+from catalog.build.layouts.base import Listing
+from catalog.build.request import place_of, target_of
+from catalog.build.scan import Place
+from catalog.build.targets import Target, is_inside
+from catalog.db.records import Dataset, Pattern
+from catalog.jobs.progress import log
+from loaders import formats, storage
+from loaders.errors import listed
+from loaders.storage import paths as urls
+from loaders.units import plural
+
+
+@dataclass
+class Found:
+    places: list[Place] = field(default_factory=list)
+    listings: list[Listing] = field(default_factory=list)
+    empty: list[Target] = field(default_factory=list)
+    """The paths that have no shards."""
+
+
+def search(dataset: Dataset, sidecars: dict[str, list[str]], before: Collection[str]) -> Found:
+    """`before` are the formats that the dataset has."""
+    settings, found = dataset.settings, Found()
+    not_shards = _sidecars_apart(dataset, sidecars)
+    choices: dict[str, list[tuple[Listing, Choice]]] = {p.root: [] for p in settings.paths}
+    named: dict[str, list[str]] = defaultdict(list)
+    for pattern in settings.paths:
+        if storage.is_file((target := target_of(dataset, pattern)).base):
+            named[pattern.root].append(target.base)
+            continue
+        files = [path for path in target.files() if path not in not_shards]
+        listing = Listing(target.base, _unlinked(dataset, target, files, before), settings.format)
+        choices[pattern.root].append(
+            (listing, choice := discover.choose(listing, settings, before))
+        )
+        found.empty += [] if choice.taken else [target]
+    for root, paths in named.items():
+        discover.warn_of_named(listing := Listing(dataset.roots[root].path, paths, settings.format))
+        shards = [path for path in paths if path not in listing.indexes]
+        taken = discover.formats_of(shards, settings, before)
+        choices[root].append((listing, Choice(taken, set())))
+    places: dict[str, Place] = {}
+    for root, some in choices.items():
+        found.listings += [listing for listing, _ in some]
+        for place in _places(dataset, root, some, before):
+            places.setdefault(place.path, place)
+    labels = labels_of([path for path, place in places.items() if place.members])
+    found.places = [replace(p, label=labels[p.path]) if p.members else p for p in places.values()]
+    return found
+
+
+def _places(
+    dataset: Dataset, root: str, choices: list[tuple[Listing, Choice]], before: Collection[str]
+) -> list[Place]:
+    """The shards under one root: the files that were taken, and the folders of the loose ones."""
+    taken = {path: name for _, choice in choices for path, name in choice.taken.items()}
+    loose = {path: name for path, name in taken.items() if name and formats.is_loose(name)}
+    others = {path for listing, _ in choices if loose for path in listing.files}
+    home = dataset.roots[root].path
+    gathered = folders.gather(loose, others, home, dataset.settings.options, before)
+    for listing, choice in choices:
+        discover.warn_of_others(listing, choice, gathered.used)
+    listing = choices[0][0]
+    listing.decided += gathered.described
+    for what, paths in gathered.left_out.items():
+        if paths:
+            listing.left_out.append((what, paths))
+            names = listed((urls.relative(path, listing.base) for path in paths), 3)
+            log.warning("Left out %s (%s): %s.", plural(len(paths), "file"), what, names)
+    shards = {path: (name, ()) for path, name in taken.items() if path not in loose}
+    return [
+        replace(place_of(dataset, Pattern(root, ""), path), format=name, members=members)
+        for path, (name, members) in (*shards.items(), *gathered.shards.items())
+    ]
+
+
+def _sidecars_apart(dataset: Dataset, sidecars: dict[str, list[str]]) -> set[str]:
+    """A sidecar folder that is also the shards' folder holds both, told apart by format."""
+    settings = dataset.settings
+    homes = {target_of(dataset, pattern).folder for pattern in settings.paths}
+    return {
+        path
+        for part, paths in sidecars.items()
+        for path in paths
+        if settings.sidecars[part].glob
+        or target_of(dataset, settings.sidecars[part]).base not in homes
+        or formats.by_name(path) == "npy"
+    }
+
+
+def _unlinked(
+    dataset: Dataset, target: Target, files: list[str], before: Collection[str]
+) -> list[str]:
+    """Less those that --files may be for: all in a folder of their own, and else the loose ones."""
+    if any(map(formats.is_loose, (dataset.settings.format, *before))):
+        return files
+    for home in (target_of(dataset, pattern).base for pattern in dataset.settings.files.values()):
+        if not is_inside(target.base, home):
+            files = [path for path in files if not is_inside(path, home)] or files
+        inside = (path for path in files if is_inside(path, home))
+        loose = {path for path in inside if formats.is_loose(formats.by_name(path))}
+        files = [path for path in files if path not in loose] or files
+    return files

@@ -1,0 +1,99 @@
+"""A folder's files with their hashes, which its layout keeps.
+
+So reading lists no folder, and a file that has changed is refused.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
+
+from loaders import storage
+from loaders.errors import ShardcatError
+from loaders.formats.base import File
+from loaders.storage import Stamp, paths
+
+T = TypeVar("T")
+
+_END_BYTES = 32 << 10
+_BY_ENDS = "~"
+"""Starts the hash of a file of which only the size and both ends count."""
+_RUN_ROWS, _RUN_BYTES = 4096, 64 << 20
+
+
+def stat(folder: str, names: Sequence[str], notes: Sequence[str] = ()) -> Stamp:
+    """The files' total size, and in place of a time, a number that changes with any of theirs."""
+    stamps = [storage.stat(paths.resolve(folder, name)) for name in (*names, *notes)]
+    times = ascii([names, [(stamp.size, stamp.mtime_ns) for stamp in stamps]]).encode()
+    return Stamp(sum(stamp.size for stamp in stamps), xxhash.xxh3_64_intdigest(times) >> 1)
+
+
+def surveyed(now: Stamp, extra: dict[str, Any]) -> tuple[Stamp, dict[str, Any]]:
+    return Stamp(now.size, now.mtime_ns, xxhash.xxh3_128_hexdigest(ascii(extra).encode())), extra
+
+
+def hashes(folder: str, names: Sequence[str], is_whole: Callable[[str], bool]) -> dict[str, str]:
+    """Of a large file only the ends are read, unless `is_whole` says otherwise of its name."""
+    return {name: _hash_file(os.path.join(folder, name), is_whole(name)) for name in names}
+
+
+def _hash_file(path: str, is_whole: bool) -> str:
+    size = storage.stat(path).size
+    if not is_whole and size > 4 * _END_BYTES:
+        head, tail = (storage.read_range(path, at, _END_BYTES) for at in (0, size - _END_BYTES))
+        return _hash_ends(size, head, tail)
+    content = storage.read_all(path)
+    if content.startswith(b"version https://git-lfs.github.com/spec/v"):
+        raise ShardcatError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def _hash_ends(size: int, head: bytes, tail: bytes) -> str:
+    return _BY_ENDS + xxhash.xxh3_64_hexdigest(head + tail, seed=size)
+
+
+def size(file: File, name: str) -> int:
+    return storage.stat(os.path.join(file.path, name)).size
+
+
+def read(file: File, name: str, expected: str) -> bytes:
+    """The content of one of the folder's files, which must have this hash."""
+    path = os.path.join(file.path, name)
+    try:
+        with storage.reading(path, "a file"):
+            content = storage.read_all(path)
+    except ShardcatError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            raise changed(path, "is missing") from None
+        raise
+    if expected.startswith(_BY_ENDS):
+        found = _hash_ends(len(content), content[:_END_BYTES], content[-_END_BYTES:])
+    else:
+        found = xxhash.xxh3_64_hexdigest(content)
+    if found != expected:
+        raise changed(path)
+    return content
+
+
+def copy(file: File, name: str, expected: str, target: Path) -> None:
+    target.write_bytes(read(file, name, expected))
+
+
+def changed(path: str, how: str = "has changed since it was indexed") -> ShardcatError:
+    return ShardcatError(
+        f"{path} {how}. Run `catalog build` again and remake the manifest, or restore the file."
+    )
+
+
+def runs(
+    rows: Sequence[T], size: Callable[[T], int] = lambda row: 0
+) -> Iterator[tuple[int, Sequence[T]]]:
+    """Rows that are few and small enough to hold at once, each run with its first row's number."""
+    start = held = 0
+    for end, row in enumerate(rows, 1):
+        held += size(row)
+        if end - start == _RUN_ROWS or held >= _RUN_BYTES or end == len(rows):
+            yield start, rows[start:end]
+            start, held = end, 0
