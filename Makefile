@@ -23,10 +23,12 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # The peers get an environment of their own. LitData brings a torchvision that it can do without,
-# and that does not import beside a CPU build of torch.
+# and that does not import beside a CPU build of torch. The other two come without their
+# requirements, which would bring it back, with an older numpy and several clouds' clients.
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.bench
 	.venv-bench/bin/python -c "import torchvision" 2>/dev/null || .venv-bench/bin/pip uninstall -qy torchvision
+	.venv-bench/bin/pip install -q --no-deps megatron-core==0.16.1 mosaicml-streaming==0.13.0
 	.venv-bench/bin/python -m benchmarks $(ONLY)
 
 wheel-check:

@@ -178,7 +178,9 @@ def mix(catalog: Catalog, manifests: tuple[str, ...], output: str | None, **sett
     help="What to write.",
 )
 @click.option(
-    "--shard-rows", metavar="N", help="Rows in each fresh shard.  [default: about 256 MB]"
+    "--shard-rows",
+    metavar="N",
+    help="Rows in each fresh shard.  [default: about 256 MB; megatron: all]",
 )
 @click.option(
     "--part",

@@ -1,4 +1,4 @@
-"""New Parquet, Arrow or WebDataset shards that hold a manifest's rows in its order."""
+"""New Parquet, Arrow, WebDataset or Megatron shards that hold a manifest's rows in its order."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from catalog.export import tables, tars
+from catalog.export import tables, tars, tokens
 from catalog.jobs.progress import log
 from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
@@ -55,6 +55,31 @@ def fresh_files(
     }
 
 
+def token_files(manifest: Manifest, shard_rows: int) -> dict[str, Callable[[Path], object]]:
+    """Each file of a pair reads the rows itself, so that either can be written again alone."""
+    source, chosen = (manifest.path, manifest.fingerprint), tokens.choose(manifest)
+    starts = range(0, len(manifest), shard_rows)
+    return {
+        f"part-{number:05}-of-{len(starts):05}.{suffix}": partial(
+            _write_tokens, write, source, chosen, range(len(manifest))[start : start + shard_rows]
+        )
+        for number, start in enumerate(starts)
+        for suffix, write in (("bin", tokens.write_tokens), ("idx", tokens.write_index))
+    }
+
+
+def _write_tokens(
+    write: Callable[[ManifestReader, tokens.Tokens, Iterator[range], Path], None],
+    source: tuple[str, str],
+    chosen: tokens.Tokens,
+    span: range,
+    target: Path,
+) -> None:
+    rows = _rows(*source, tuple(sorted(set(chosen.columns) - {""})))
+    step = min(rows_per_shard(rows.manifest, _BATCH_BYTES), 1 << 16)
+    write(rows, chosen, (span[at : at + step] for at in range(0, len(span), step)), target)
+
+
 class _AsStored(Images):
     """Leaves images encoded, and `{bytes, path}` pairs whole."""
 
@@ -68,11 +93,11 @@ class _AsStored(Images):
 
 
 @lru_cache(maxsize=1)
-def _rows(path: str, fingerprint: str) -> ManifestReader:
+def _rows(path: str, fingerprint: str, columns: tuple[str, ...] | None = None) -> ManifestReader:
     manifest = Manifest(path)
     if manifest.fingerprint != fingerprint:
         raise ShardcatError(f"{path} was replaced during the export. Export it to a new folder.")
-    return ManifestReader(manifest, ReadOptions(images=_AsStored("bytes")))
+    return ManifestReader(manifest, ReadOptions(columns=columns, images=_AsStored("bytes")))
 
 
 def close_manifest() -> None:

@@ -39,7 +39,7 @@ def export(
     if kind not in KINDS:
         raise UsageError(f"--as is {kind!r}. Choose from {', '.join(KINDS)}.")
     if shard_rows is not None and (kind in ("indices", "mirror") or not shard_rows):
-        raise UsageError("--shard-rows takes a positive count, for parquet, arrow or webdataset.")
+        raise UsageError("--shard-rows takes a positive count, and is not for indices or a mirror.")
     files: dict[str, Callable[[Path], object]]
     if kind in ("indices", "mirror"):
         files = (
@@ -47,6 +47,9 @@ def export(
             if kind == "indices"
             else mirror.mirror_files(manifest, parts)
         )
+    elif kind == "megatron":
+        shard_rows = shard_rows or max(len(manifest), 1)
+        files = reshard.token_files(manifest, shard_rows)
     else:
         shard_rows = shard_rows or reshard.rows_per_shard(manifest)
         files = reshard.fresh_files(manifest, kind, shard_rows)

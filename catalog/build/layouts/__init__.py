@@ -1,6 +1,6 @@
 """Folders that other tools write, in which not every file is a shard."""
 
-from catalog.build.layouts import delta, dolma, huggingface, img2dataset, unread
+from catalog.build.layouts import delta, dolma, huggingface, img2dataset, mds, token_indexes, unread
 from catalog.build.layouts.base import Layout
 
 LAYOUTS: tuple[Layout, ...] = (
@@ -9,5 +9,7 @@ LAYOUTS: tuple[Layout, ...] = (
     delta.apply,
     img2dataset.apply,
     dolma.apply,
+    token_indexes.apply,
+    mds.apply,
 )
 """Each sees the files that those before it have left."""

@@ -1,5 +1,7 @@
-"""Formats that store arrays, in which a row is an index into the first dimension."""
+"""Formats that store arrays, or documents of tokens."""
 
-from loaders.formats.tensor import bin, npy, pt
+from loaders.formats.tensor import bin, datatrove, mds, megatron, npy, npz, pt, safetensors
 
-FORMATS = (pt.FORMAT, npy.FORMAT, bin.FORMAT)
+FORMATS = tuple(
+    module.FORMAT for module in (pt, npy, bin, megatron, datatrove, mds, safetensors, npz)
+)

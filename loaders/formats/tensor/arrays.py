@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.columns import BFLOAT16, Array, tensor_to_arrow, without_bfloat16
+from loaders.errors import listed
 from loaders.formats.base import Chunk, Fields, File, Options, Subset
 
 _COPY_BYTES = 16 << 20
@@ -30,6 +31,32 @@ def single_array(file: File, array: Array) -> dict[str, Array]:
             )
         array = array[: rows * window].reshape(rows, window)
     return {names[0] if names else "tokens" if window else "data": array}
+
+
+def row_arrays(file: File, every: Mapping[str, Array]) -> dict[str, Array]:
+    """Those of a file's named arrays that have rows. They must agree in how many."""
+    arrays = {name: array for name, array in every.items() if array.ndim}
+    if len({len(array) for array in arrays.values()}) != 1:
+        sizes = listed(f"{name} has {len(array):,}" for name, array in arrays.items())
+        raise file.bad(
+            f"has no one number of rows ({sizes or 'it holds no tensor'})",
+            "Save tensors that agree in their first dimension.",
+        )
+    if single := [repr(name) for name in every if name not in arrays]:
+        file.warnings.append(
+            f"In {file.path}, {listed(single)} left out: not a value for each row."
+        )
+    return arrays
+
+
+def named_arrays(file: File, every: Mapping[str, Array]) -> dict[str, Array]:
+    """`row_arrays`, where --columns and --window apply to a file that has only one."""
+    arrays, options = row_arrays(file, every), file.options
+    if not options.window and options.columns in ([], list(arrays)):
+        return arrays
+    if len(arrays) > 1:
+        raise file.bad(f"has the arrays {listed(arrays)}", "Drop --columns and --window.")
+    return single_array(file, *arrays.values())
 
 
 def window_cut(options: Options) -> str:
@@ -60,6 +87,14 @@ def scan_arrays(file: File, arrays: Mapping[str, Array]) -> Iterator[Chunk]:
         tensors = (name for name, array in part.items() if array.ndim > 1 and _is_tensor(array))
         rows = len(next(iter(part.values())))
         yield Chunk(rows, values, kinds=dict.fromkeys(tensors, "tensor"))
+
+
+def scan_tensors(file: File, arrays: Mapping[str, Array]) -> Iterator[Chunk]:
+    """`scan_arrays`, for rows in which even single numbers are tensors."""
+    tensors = [name for name, array in arrays.items() if _is_tensor(array)]
+    for chunk in scan_arrays(file, arrays):
+        chunk.kinds |= dict.fromkeys(tensors, "tensor")
+        yield chunk
 
 
 def array_batches(arrays: Mapping[str, Array], fields: Fields) -> Iterator[pa.RecordBatch]:

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from loaders.arrays.columns import Array
 from loaders.formats.base import Chunk, Fields, File, Format, Subset
-from loaders.formats.compression import is_named, map_content
+from loaders.formats.compression import is_named
+from loaders.formats.tensor import datatrove, megatron
 from loaders.formats.tensor.arrays import (
     array_batches,
     scan_arrays,
@@ -16,7 +17,8 @@ from loaders.formats.tensor.arrays import (
     take_rows,
     window_cut,
 )
-from loaders.storage import map_file
+from loaders.formats.tensor.documents import check_dtype
+from loaders.formats.tensor.records import content_of
 
 _COUNT_WORD = 2
 _HEADER_WORDS = 256
@@ -24,6 +26,14 @@ _HEADER_MAGIC = (20240520, 20240801)
 
 
 def scan(file: File) -> Iterator[Chunk]:
+    for real in megatron.stated_dtype(file.path), datatrove.stated_dtype(file.path):
+        if real is not None:
+            if not file.options.dtype:
+                raise file.bad(
+                    f"holds {real} tokens, as its index says",
+                    f"Pass --dtype {real} and --window, or no option for a row a document.",
+                )
+            check_dtype(file, real)
     return scan_arrays(file, _arrays(file))
 
 
@@ -37,9 +47,8 @@ def _split(file: File) -> tuple[Array, Array]:
         raise file.bad("is raw bytes", "Say what they are, as in --dtype uint16 --window 2048.")
     if not file.options.window:
         raise file.bad("is one stream of tokens", "Cut it into rows, as in --window 2048.")
-    # By name alone: tokens can happen to start with a compressor's magic bytes.
-    file.layout.cached |= (packed := is_named(file.path))
-    content = (map_content if packed else map_file)(file.path)
+    file.layout.cached |= is_named(file.path)
+    content = content_of(file)
     dtype = np.dtype(file.options.dtype)
     if content.size % dtype.itemsize:
         raise file.bad(
@@ -79,6 +88,7 @@ FORMAT = Format(
     name="bin",
     suffixes=(".bin",),
     minor_suffixes=(".bin",),
+    claims=lambda path, options: bool(options.window) and datatrove.is_tokens(path),
     is_raw=True,
     options=("columns", "window", "dtype"),
     cut=lambda options: f"{window_cut(options)} {options.dtype}",

@@ -1,9 +1,10 @@
 """NumPy's `.npy`. A row is an index into the first dimension, or a field set of a record array."""
 
+import io
 import math
 from collections.abc import Iterator
 from tokenize import TokenError
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -20,23 +21,30 @@ from loaders.formats.tensor.arrays import (
     window_cut,
 )
 
+_MOST_HEADER_BYTES = 1 << 16
+
 
 def scan(file: File) -> Iterator[Chunk]:
     file.layout.cached = compression.is_compressed(file.path)
-    return scan_arrays(file, _arrays(file))
+    arrays = _arrays(file)
+    if not "".join(arrays).isascii():
+        file.layout.extra["names"] = "utf-8"
+    return scan_arrays(file, arrays)
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
-    return array_batches(_arrays(file), fields)
+    arrays = _arrays(file)
+    if "names" not in file.layout.extra and max("".join(arrays), default="") > "\xff":
+        # Older catalogs and manifests know these fields by their UTF-8, read as Latin-1.
+        arrays |= {name.encode().decode("latin-1"): array for name, array in arrays.items()}
+    return array_batches(arrays, fields)
 
 
 def view(content: pa.Buffer) -> Array:
     """The array in a `.npy` file's bytes, without a copy. Bad bytes raise ValueError."""
     stream = pa.BufferReader(content)
-    old = npy_format.read_magic(stream) == (1, 0)
-    read_header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
     try:
-        shape, fortran, dtype = read_header(stream)
+        shape, fortran, dtype = _header(stream)
     except (SyntaxError, TypeError, TokenError) as error:
         raise ValueError("its header is damaged") from error
     if dtype.hasobject:
@@ -45,6 +53,21 @@ def view(content: pa.Buffer) -> Array:
     if present != wanted:
         raise ValueError(f"its header promises {wanted:,} bytes of values but {present:,} follow")
     return np.ndarray(shape, dtype, content, stream.tell(), order="F" if fortran else "C")
+
+
+def _header(stream: pa.BufferReader) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = npy_format.read_magic(stream)
+    if version == (1, 0):
+        return npy_format.read_array_header_1_0(stream)
+    if version == (2, 0):
+        return npy_format.read_array_header_2_0(stream)
+    if version != (3, 0):
+        raise ValueError(f"its format version is {version[0]}.{version[1]}, which is unknown")
+    # numpy has no public reader of this header. It is 2.0's in UTF-8, which escapes can spell.
+    size = min(int.from_bytes(stream.read(4), "little"), _MOST_HEADER_BYTES)
+    text = stream.read(size).decode().encode("ascii", "backslashreplace")
+    escaped = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    return npy_format.read_array_header_2_0(escaped, _MOST_HEADER_BYTES)
 
 
 def _arrays(file: File) -> dict[str, Array]:

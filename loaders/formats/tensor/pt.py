@@ -15,12 +15,13 @@ import pyarrow as pa
 
 from loaders import settings
 from loaders.arrays.columns import BFLOAT16, Array
-from loaders.errors import ShardcatError, listed, reason
+from loaders.errors import ShardcatError, reason
 from loaders.formats import compression
 from loaders.formats.base import Chunk, Fields, File, Format, Subset
 from loaders.formats.tensor.arrays import (
     array_batches,
-    scan_arrays,
+    row_arrays,
+    scan_tensors,
     single_array,
     take_rows,
     window_cut,
@@ -30,11 +31,7 @@ _MOST_UNNAMED = 16
 
 
 def scan(file: File) -> Iterator[Chunk]:
-    arrays = _arrays(file)
-    for chunk in scan_arrays(file, arrays):
-        tensors = (name for name, array in arrays.items() if array.dtype.kind != "U")
-        chunk.kinds |= dict.fromkeys(tensors, "tensor")
-        yield chunk
+    return scan_tensors(file, _arrays(file))
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
@@ -90,18 +87,7 @@ def _arrays(file: File) -> dict[str, Array]:
     elif not isinstance(loaded, dict):
         return single_array(file, _as_array(file, "its value", loaded))
     every = {name: _as_array(file, repr(name), value) for name, value in _leaves(loaded, "")}
-    arrays = {name: array for name, array in every.items() if array.ndim}
-    if len({len(array) for array in arrays.values()}) != 1:
-        sizes = listed(f"{name} has {len(array):,}" for name, array in arrays.items())
-        raise file.bad(
-            f"has no one number of rows ({sizes or 'it holds no tensor'})",
-            "Save tensors that agree in their first dimension.",
-        )
-    if single := [repr(name) for name in every if name not in arrays]:
-        file.warnings.append(
-            f"In {file.path}, {listed(single)} left out: not a value for each row."
-        )
-    return arrays
+    return row_arrays(file, every)
 
 
 def _leaves(tree: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
