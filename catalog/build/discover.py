@@ -154,6 +154,9 @@ def _as_given(name: str, groups: Groups) -> list[str]:
 def _tables_or_loose(groups: Groups, options: Options, before: Collection[str]) -> list[str]:
     """Shards come first. Loose files count where there are none, or images outnumber them."""
     tables = {name: g for name, g in groups.items() if name and not formats.is_loose(name)}
+    # Such as safetensors, which beside anything else are more likely a model's weights.
+    aside = [n for n in tables if formats.get(n).is_last_resort and n not in before]
+    arrays = [tables.pop(n) for n in aside]
     name = _likeliest_loose(groups, before)
     loose, is_last = groups.get(name, []), name is None or formats.get(name).is_last_resort
     if name is not None:
@@ -169,6 +172,8 @@ def _tables_or_loose(groups: Groups, options: Options, before: Collection[str]) 
     # Shards may have no extension, or a wrong one such as `.txt` for JSON lines.
     unnamed = [path for path in groups.get(None, ()) if _has_known_content(path)]
     unnamed += _misnamed([p for n, g in groups.items() if n for p in g], before)
+    if not unnamed and arrays and is_last and (not name or len(loose) <= sum(map(len, arrays))):
+        return max(arrays, key=lambda paths: sum(map(_size, paths)))
     return unnamed or (loose if name else [])
 
 
