@@ -72,7 +72,7 @@ def test_a_multimodal_index_says_that_its_modes_are_not_read(cat, caplog):
 def test_documents_are_shuffled_and_packed(cat):
     write_pair(lengths=[0, 1, 2, 3, 4, 5, 6, 7, 0, 4] * 8)
     cat.build("data")
-    dataset, expected = dataset_of(cat), documents(cat)
+    dataset, expected = dataset_of(cat, "SELECT sample_id, tokens FROM samples"), documents(cat)
     for batch in loaders.Loader(dataset, 10, shuffle=True):
         assert plain(batch["input_ids"]) == [expected[n % 2**32] for n in plain(batch["sample_id"])]
     packed = loaders.Loader(dataset, 2, batching=loaders.Pack("input_ids", 16))
