@@ -26,7 +26,7 @@ def saving(commit: Callable[[list[ShardScan]], None]) -> Iterator[Callable[[Shar
     def add(scan: ShardScan) -> None:
         nonlocal pending, size, due
         pending.append(scan)
-        arrays = (field.values for field in scan.fields().values())
+        arrays = (field.held for field in scan.fields().values())
         size += 24 * scan.rows + sum(array.get_total_buffer_size() for array in arrays)
         if size > _MOST_BYTES or time.monotonic() > due:
             scans, pending = pending, []

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from loaders.arrays.widen import conform
 from loaders.errors import ShardcatError
 from loaders.order.permutation import subkeys
 
+_FEW_CELLS = 1 << 20
+_PART_ROWS = 4096
 _BY_SHARD = ("_index.files", "_index.shards", "_index.bad_rows", "_index.inferred")
 
 
@@ -70,6 +73,13 @@ def drop_unused_roots(connection: Connection, dataset: Dataset) -> None:
     dataset.roots = {name: root for name, root in dataset.roots.items() if name in used}
 
 
+def are_sparse(scans: Sequence[ShardScan]) -> bool:
+    """Whether their rows in the table would be far larger than their values."""
+    fields = [scan.fields() for scan in scans]
+    cells = len({key for some in fields for key in some}) * sum(scan.rows for scan in scans)
+    return cells > max(_FEW_CELLS, 16 * sum(len(f.held) for some in fields for f in some.values()))
+
+
 def write_scans(
     connection: Connection,
     dataset: Dataset,
@@ -95,9 +105,7 @@ def write_scans(
     for part in dict.fromkeys(part for _, scan in kept for part in scan.parts):
         _update_rows(connection, dataset, part, kept)
     if added:
-        batches = [_new_rows(dataset, shard_id, scan) for shard_id, scan in added]
-        with registered(connection, "new_rows", _table(batches)):
-            connection.execute(f"INSERT INTO {dataset.table} BY NAME FROM new_rows")
+        _insert_rows(connection, dataset, added)
     place = {"dataset_id": dataset.id, "shard_index": 0, "first_row": 0}
     shards = [
         {"shard_id": at, "shard": scan.shard, "rows": scan.rows} | place for at, scan in added
@@ -164,32 +172,65 @@ def _table(batches: list[pa.RecordBatch]) -> pa.Table:
     return table.combine_chunks() if table.num_rows < 2048 * len(batches) else table
 
 
-def _new_rows(dataset: Dataset, shard_id: int, scan: ShardScan) -> pa.RecordBatch:
-    rows = np.arange(scan.rows)
+def _insert_rows(
+    connection: Connection, dataset: Dataset, scans: list[tuple[int, ShardScan]]
+) -> None:
+    insert = f"INSERT INTO {dataset.table} BY NAME FROM new_rows"
+    if not are_sparse([scan for _, scan in scans]):
+        batches = [_new_rows(dataset, at, scan, 0, scan.rows) for at, scan in scans]
+        with registered(connection, "new_rows", _table(batches)):
+            connection.execute(insert)
+        return
+    part = _Part(_new_rows(dataset, *scans[0], 0, 0))
+    with registered(connection, "new_rows", part):
+        for at, scan in scans:
+            for start in range(0, scan.rows, _PART_ROWS):
+                part.batch = _new_rows(dataset, at, scan, start, min(start + _PART_ROWS, scan.rows))
+                connection.execute(insert)
+
+
+@dataclass
+class _Part:
+    """Rows that can be swapped for the next. A transaction keeps all that it ever registered."""
+
+    batch: pa.RecordBatch
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.batch.__arrow_c_stream__(requested_schema)
+
+
+def _new_rows(
+    dataset: Dataset, shard_id: int, scan: ShardScan, start: int, end: int
+) -> pa.RecordBatch:
+    rows = np.arange(start, end)
     name = f"{dataset.name}\0{scan.shard}".encode()
     key = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
     columns = {
         "sample_id": (shard_id << 32) + rows,
-        "shard_id": np.full(scan.rows, shard_id),
+        "shard_id": np.full(len(rows), shard_id),
         "draw_key": subkeys(key, rows),
     }
     for part in dict.fromkeys(["", *(column.part for column in dataset.columns)]):
-        columns |= _part_columns(dataset, part, scan)
+        columns |= _part_columns(dataset, part, scan, start, end)
     batch = pa.record_batch(columns)
-    return batch.take(np.delete(rows, list(scan.bad_rows))) if scan.bad_rows else batch
+    if scan.bad_rows:
+        return batch.take(np.flatnonzero(~np.isin(rows, list(scan.bad_rows))))
+    return batch
 
 
-def _part_columns(dataset: Dataset, part: str, scan: ShardScan) -> dict[str, pa.Array]:
-    """The table's columns that come from one of a shard's files."""
+def _part_columns(
+    dataset: Dataset, part: str, scan: ShardScan, start: int, end: int
+) -> dict[str, pa.Array]:
+    """The table's columns that come from one of a shard's files, for some of its rows."""
     index = scan.parts[part].index if part in scan.parts else None
     columns = {}
     if not part:
-        spans = index and index.spans
-        offsets, lengths = spans or [pa.nulls(scan.rows, pa.int64())] * 2
+        spans = [array[start:end] for array in index.spans] if index and index.spans else None
+        offsets, lengths = spans or [pa.nulls(end - start, pa.int64())] * 2
         columns = {"byte_offset": offsets, "byte_length": lengths}
     for column in (column for column in dataset.columns if column.part == part):
         found = index.fields.get(column.field) if index else None
-        values = pa.nulls(scan.rows) if found is None else found.values
+        values = pa.nulls(end - start) if found is None else found.between(start, end)
         if found and column.payload and not found.payload:
             values = types.lengths(values)
         columns[column.stored_as] = conform(values, column.stored_type)
@@ -205,7 +246,7 @@ def _update_rows(
     batches = [
         pa.record_batch(
             {"sample_id": (shard_id << 32) + np.arange(scan.rows)}
-            | _part_columns(dataset, part, scan)
+            | _part_columns(dataset, part, scan, 0, scan.rows)
         )
         for shard_id, scan in scans
         if part in scan.parts and scan.parts[part].index

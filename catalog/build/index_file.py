@@ -21,13 +21,30 @@ from loaders.storage import reading
 
 @dataclass
 class FieldIndex:
-    values: pa.Array
-    """Lengths, if the field is payload."""
+    rows: int
+    held: pa.Array
+    """The values, or their lengths if the field is payload."""
+    places: Ints | None
+    """The rows that they belong to, if few rows have the field."""
     payload: bool | None
     kind: str
     type: pa.DataType
     big: bool
     bytes: int
+    """0 if it is null in every row."""
+
+    @property
+    def values(self) -> pa.Array:
+        return self.between(0, self.rows)
+
+    def between(self, start: int, end: int) -> pa.Array:
+        """A value for each of these rows."""
+        if self.places is None:
+            return self.held[start:end]
+        first, last = self.places.searchsorted([start, end])
+        indices = np.full(end - start, -1)
+        indices[self.places[first:last] - start] = np.arange(first, last)
+        return self.held.take(pa.array(indices, mask=indices < 0))
 
 
 @dataclass
@@ -76,15 +93,18 @@ def _check_name(file: File, name: str) -> None:
 class _Field:
     def __init__(self, name: str, payload: bool | None) -> None:
         self._name, self._payload = name, payload
-        self._pieces: list[tuple[int, pa.Array]] = []
+        self._pieces: list[pa.Array] = []
+        self._places: list[range | Ints] = []
         self._kind: str | None = None
         self._type, self._big, self._bytes = pa.null(), False, 0
 
     def add(self, start: int, chunk: Chunk, file: File) -> None:
         self._kind = chunk.kinds.get(self._name, self._kind)
+        places = chunk.places.get(self._name)
+        self._places.append(range(start, start + chunk.rows) if places is None else start + places)
         if self._name in chunk.lengths:
             self._need_payload(file)
-            self._pieces.append((start, chunk.lengths[self._name]))
+            self._pieces.append(chunk.lengths[self._name])
             return
         array = chunk.values[self._name]
         if self._name in chunk.unread:
@@ -98,12 +118,12 @@ class _Field:
             self._decide(array, values)
         if self._payload:
             self._note_type(types.index_type(array.type) or TEXT, array)
-            self._pieces.append((start, types.lengths(array)))
+            self._pieces.append(types.lengths(array))
             return
         if values is None:
             values = conform(array, TEXT)
         self._note_type(values.type, values)
-        self._pieces.append((start, values))
+        self._pieces.append(values)
 
     def _need_payload(self, file: File) -> None:
         if self._payload is False:
@@ -120,7 +140,7 @@ class _Field:
             or types.is_large(values, row_name(self._name, ()))
         )
         if self._payload:
-            self._pieces = [(start, types.lengths(blank)) for start, blank in self._pieces]
+            self._pieces = list(map(types.lengths, self._pieces))
 
     def _note_type(self, kind: pa.DataType, array: pa.Array) -> None:
         self._big = self._big or (
@@ -130,15 +150,14 @@ class _Field:
 
     def finish(self, rows: int) -> FieldIndex:
         kind = pa.int64() if self._payload else self._type
-        arrays, done = [], 0
-        for start, piece in self._pieces:
-            arrays += [pa.nulls(start - done, kind), conform(piece, kind)]
-            done = start + len(piece)
         # The copy also lets go of the file's map, and of the payload beside these values.
-        values = pa.concat_arrays([*arrays, pa.nulls(rows - done, kind)])
-        return FieldIndex(
-            values, self._payload, self._kind or "", self._type, self._big, self._bytes
-        )
+        held = pa.concat_arrays([conform(piece, kind) for piece in self._pieces])
+        places = None
+        if len(held) < rows:
+            some = (np.arange(p.start, p.stop) if isinstance(p, range) else p for p in self._places)
+            places = np.concatenate(list(some))
+        facts = self._payload, self._kind or "", self._type, self._big, self._bytes
+        return FieldIndex(rows, held, places, *facts)
 
 
 def _first_values(array: pa.Array) -> list[Any]:
@@ -150,6 +169,8 @@ def _first_values(array: pa.Array) -> list[Any]:
 
 
 def _size(array: pa.Array) -> int:
+    if array.null_count == len(array):
+        return 0
     try:
         return int(array.nbytes)
     except pa.ArrowException:  # Not every layout can say how much of its buffers it uses.

@@ -203,7 +203,7 @@ class _Build:
             if not (fits_none or self._view_is_current):
                 commit.renew_samples_view(self._db)
             return
-        with transaction(self._db) as connection:
+        with transaction(self._db, commit.are_sparse(scans)) as connection:
             dataset, counted = self._current(connection)
             recipe = recipe_of(dataset.settings)
             touched = commit.write_scans(connection, dataset, scans, recipe, self._removed)

@@ -1,6 +1,7 @@
 """Grow a dataset's columns to hold what a scan found."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -21,7 +22,7 @@ class Schema:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         self._by_field = {(column.part, column.field): column for column in dataset.columns}
-        self._before = {c.number: (c.payload, c.stored_type) for c in dataset.columns}
+        self._before = {c.number: replace(c) for c in dataset.columns}
 
     def absorb(self, part: str, fields: dict[str, FieldIndex]) -> None:
         for field, found in fields.items():
@@ -31,7 +32,11 @@ class Schema:
             column.kind = column.kind or found.kind
             column.big |= found.big
             column.varies |= len({column.type, found.type} - {pa.null()}) > 1
-            column.type = widened(column.type, found.type, column.big)
+            # The type that a file declares for no values holds only until some file has values.
+            if bool(column.bytes) == bool(found.bytes):
+                column.type = widened(column.type, found.type, column.big)
+            elif found.bytes:
+                column.type = found.type
             column.bytes += found.bytes
 
     def _add(self, part: str, field: str, fields: int) -> Column:
@@ -77,15 +82,13 @@ class Schema:
             if column.number not in self._before:
                 connection.execute(f"{alter} ADD COLUMN {name} {kind}")
                 continue
-            was_payload, old = self._before[column.number]
-            if bool(was_payload) != bool(column.payload):
-                value = f"len({name})" if is_list(old) else "NULL"
-            elif old == column.stored_type:
+            old = self._before[column.number]
+            if bool(old.payload) != bool(column.payload):
+                value = _length(name, old.stored_type)
+            elif old.stored_type == column.stored_type:
                 continue
             else:
-                value = (
-                    f"to_json({name})" if pa.types.is_nested(old) and column.type == TEXT else name
-                )
+                value = "NULL" if old.is_empty else _conformed(name, old.type, column.type)
             connection.execute(f"{alter} ALTER COLUMN {name} TYPE {kind} USING ({value})::{kind}")
 
     def _name_in_sql(self) -> None:
@@ -100,6 +103,20 @@ class Schema:
                 name = f"data_{name}"
             column.sql_name = free_name(name, taken)
             taken.add(column.sql_name)
+
+
+def _length(value: str, kind: pa.DataType) -> str:
+    """`types.lengths` in SQL, for a column that was blank until it became payload."""
+    return f"len({value})" if is_list(kind) else f"strlen({value})" if kind == TEXT else "NULL"
+
+
+def _conformed(value: str, old: pa.DataType, new: pa.DataType) -> str:
+    """What `conform` does beyond a cast, in SQL."""
+    if new != TEXT:
+        return value
+    if pa.types.is_floating(old):
+        return f"nullif({value}, 'nan')"
+    return f"to_json({value})" if pa.types.is_nested(old) else value
 
 
 class _AnyCase:

@@ -51,10 +51,13 @@ def open_if_built(path: Path) -> Iterator[Connection | None]:
 
 
 @contextmanager
-def transaction(path: Path) -> Iterator[Connection]:
-    """One transaction, on a catalog that is created if need be. It shuts all others out."""
+def transaction(path: Path, sparse: bool = False) -> Iterator[Connection]:
+    """One transaction, on a catalog that is created if need be. It shuts all others out.
+
+    `sparse` says that it will insert many columns that are mostly null.
+    """
     with _new_file(path) as scratch:
-        opened = duckdb.connect(scratch, config=_CONFIG) if scratch else _open(path, False)
+        opened = _connect(scratch, False, sparse) if scratch else _open(path, False, sparse)
         with _using(opened, f"write to {path}") as connection:
             connection.begin()
             for version in range(_version(connection, path) + 1, VERSION + 1):
@@ -203,13 +206,21 @@ def _clearing_frames() -> Iterator[None]:
         raise
 
 
-def _open(path: Path, read_only: bool) -> Connection:
+def _connect(path: Path, read_only: bool, sparse: bool) -> Connection:
+    if not sparse:
+        return duckdb.connect(path, read_only=read_only, config=_CONFIG)
+    # Nulls take full room until their row group is written, and only ATTACH sets its size.
+    connection = duckdb.connect(config=_CONFIG | {"write_buffer_row_group_count": 1})
+    return connection.execute(f"ATTACH {literal(str(path))} AS db (ROW_GROUP_SIZE 4096); USE db")
+
+
+def _open(path: Path, read_only: bool, sparse: bool = False) -> Connection:
     _check_is_duckdb(path)
     tries = locks.tries()
     while True:
         last_try = next(tries)
         try:
-            return duckdb.connect(path, read_only=read_only, config=_CONFIG)
+            return _connect(path, read_only, sparse)
         except duckdb.Error as error:
             holder = _holder(str(error))
             if holder is None:
@@ -232,7 +243,7 @@ def _check_is_duckdb(path: Path) -> None:
 def _holder(message: str) -> str | None:
     if found := re.search(r"lock is held in (.*?\(PID \d+\))", message):
         return found[1]
-    if "different configuration" in message:
+    if "different configuration" in message or "file handle conflict" in message:
         return f"another DuckDB connection of this process (PID {os.getpid()})"
     return "another process" if "Could not set lock" in message else None
 

@@ -91,6 +91,11 @@ class Column:
         return f"{'i' if self.part == INFERRED else 'c'}{self.number}"
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it is indexed, and no file has had a value for it."""
+        return not (self.bytes or self.payload or self.part == INFERRED)
+
+    @property
     def type_bytes(self) -> builtins.bytes:
         return type_bytes(self.type)
 

@@ -56,6 +56,9 @@ def indexable(array: pa.Array) -> pa.Array | None:
         return None
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
+    if isinstance(array, pa.DictionaryArray):  # Arrow cannot cast one of string views.
+        words = indexable(array.dictionary)
+        return None if words is None else words.take(array.indices)
     try:
         if isinstance(array.type, pa.ListViewType | pa.LargeListViewType):
             return conform(array, kind)
@@ -65,10 +68,12 @@ def indexable(array: pa.Array) -> pa.Array | None:
 
 
 def is_blank(array: pa.Array) -> bool:
-    """Nothing but nulls and empty lists, which say nothing about what is to come."""
+    """Nothing but nulls, NaN, and empty text or lists, which say nothing of what is to come."""
     if array.null_count == len(array):
         return True
-    return is_list(array.type) and not pc.max(pc.list_value_length(array)).as_py()
+    if pa.types.is_floating(array.type):
+        return bool(pc.all(pc.is_nan(array)).as_py())
+    return (is_list(array.type) or array.type == TEXT) and not pc.max(lengths(array)).as_py()
 
 
 def is_large(array: pa.Array, name: str) -> bool:

@@ -123,7 +123,10 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
     for key, columns in holders.items():
         name = next(iter(columns.values())).sql_name
         big = any(column.big and not column.payload for column in columns.values())
+        filled = [column for column in columns.values() if not column.is_empty]
         kind = widen_all((column.stored_type for column in columns.values()), big)
+        if kind is None:
+            kind = widen_all((column.stored_type for column in filled), big)
         if kind is None:
             views = (
                 f"by_dataset.{quoted(d)} ({sql_type(c.stored_type)})" for d, c in columns.items()
@@ -135,7 +138,8 @@ def write_samples_view(connection: Connection, datasets: Collection[Dataset]) ->
             continue
         names.append(quoted(name))
         for holder, column in columns.items():
-            own[holder].append(f"r.{column.stored_as}::{sql_type(kind)} AS {quoted(name)}")
+            value = "NULL" if column.is_empty else f"r.{column.stored_as}"
+            own[holder].append(f"{value}::{sql_type(kind)} AS {quoted(name)}")
     tables = [_rows(dataset, own[dataset.name]) for dataset in datasets]
     connection.execute(
         script(

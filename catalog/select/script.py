@@ -1,11 +1,13 @@
 """Write a selection as a SQL script, from the steps in sql/select/."""
 
 import re
+import shlex
 from collections import Counter
 from dataclasses import dataclass
 
 from catalog.db.connection import Connection
 from catalog.db.sqltext import is_numeric, literal, quoted, script
+from catalog.jobs.progress import log
 from catalog.select.repeatable import is_repeatable
 from catalog.select.request import Selection
 from catalog.select.weights import Domain, read_shares
@@ -90,6 +92,7 @@ def make_script(
         names=", ".join(values),
     )
     connection.execute(matches)
+    _check_text(connection, request.by, columns)
     # A printed script makes its own _matches, and what holds of ours may not hold of that.
     same_rows = not for_shell or (repeatable and not source.statements)
     pool = _pool(connection, request, same_rows)
@@ -179,6 +182,26 @@ def _where(request: Selection) -> str:
 def held_out_query(request: Selection) -> str:
     rank = "row_number() OVER (PARTITION BY dataset_id ORDER BY shard_index DESC)"
     return f"SELECT shard_id FROM _index.shards QUALIFY {rank} <= {request.hold_out_shards}"
+
+
+def _check_text(connection: Connection, by: str | None, columns: dict[str, str]) -> None:
+    """Warn of numbers that are stored as text, as a TSV's are, or beside some "n/a"."""
+    if by is None or str(connection.sql("SELECT score FROM _matches").types[0]) != "VARCHAR":
+        return
+    filled, numbers, unread = connection.sql(script("select/numbers_as_text")).fetchall()[0]
+    if numbers and 2 * numbers >= filled:
+        term = (
+            quoted(columns[by.lower()]) if by.lower() in columns and not by.isidentifier() else by
+        )
+        log.warning(
+            "--by %s is text, so '9.5' ranks above '100.25', but %s of its %s values are numbers. "
+            "To rank by number, pass --by %s%s",
+            by,
+            f"{numbers:,}",
+            f"{filled:,}",
+            shlex.quote(f"TRY_CAST({term} AS DOUBLE)"),
+            f", with replace() for values such as {unread!r}." if unread else "",
+        )
 
 
 def _pool(connection: Connection, request: Selection, same_rows: bool) -> str:

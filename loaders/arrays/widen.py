@@ -5,6 +5,7 @@ both sides, text does.
 """
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -162,4 +163,9 @@ def _as_text(values: Sequence[Any]) -> pa.Array:
         # JSON allows half a surrogate pair, and UTF-8 does not.
         return str(value).encode(errors="backslashreplace")
 
-    return pa.array([None if value is None else spell(value) for value in values], TEXT)
+    return pa.array([None if is_missing(value) else spell(value) for value in values], TEXT)
+
+
+def is_missing(value: Any) -> bool:
+    """Among text, NaN is how pandas writes that there is none."""
+    return value is None or (type(value) is float and math.isnan(value))

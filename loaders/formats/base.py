@@ -108,6 +108,8 @@ class Chunk:
     """Payload that was not fetched, and stands in `values` as nulls, with its size in bytes."""
     spans: tuple[Ints, Ints] | None = None
     """Offset and length of each row's record, if they can be read in place."""
+    places: dict[str, Ints] = field(default_factory=dict)
+    """For fields that few rows have: which rows. `values` then has only theirs."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaders import settings
+from loaders.arrays.columns import Ints
 from loaders.arrays.widen import from_python
 from loaders.errors import RowError, ShardcatError, reason
 from loaders.formats.base import Chunk, Fields, File, Format, Subset, record_batch, transposed
@@ -24,6 +25,7 @@ from loaders.formats.text.lines import Lines, lines_in, not_utf8, open_utf8, pee
 
 _DOCUMENT_ROWS = 4096
 _FIRST_LINES = 16
+_SPARSE = 8
 _LINE_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _PADDING = b"\xef\xbb\xbf \t\r\n"
 _DOCUMENT_START = re.compile(
@@ -45,16 +47,28 @@ def scan(file: File) -> Iterator[Chunk]:
                 file.skip(count + len(rows), _refusal(file, where, text, error))
                 value = {}
             rows.append(value if type(value) is dict else {"value": value})
-        names = dict.fromkeys(chain.from_iterable(rows))
-        settings.COLUMNS.check(len(names), f"The count of keys in {file.path}")
-        values = {name: from_python(column) for name, column in transposed(rows, names).items()}
+        values, places = _columns(file, rows)
         size, count = size + int(lines.lengths.sum()) + 8 * len(rows), count + len(rows)
         spans = None if file.layout.cached else (lines.offsets, lines.lengths)
-        yield Chunk(len(rows), values, spans=spans)
+        yield Chunk(len(rows), values, spans=spans, places=places)
     file.layout.cache_bytes = size if file.layout.cached else 0
     is_lone = count == 1 and not file.options.records and file.memo.get("start") == b"{"
     if is_lone and file.is_shard and split_name(file.path)[1] not in _LINE_SUFFIXES:
         json_document.note_container(file, rows[0])
+
+
+def _columns(file: File, rows: list[dict[str, Any]]) -> tuple[dict[str, pa.Array], dict[str, Ints]]:
+    """A chunk's `values` and `places`. With many rare keys, nulls would outweigh the file."""
+    names = dict.fromkeys(chain.from_iterable(rows))
+    settings.COLUMNS.check(len(names), f"The count of keys in {file.path}")
+    if len(names) * len(rows) <= _SPARSE * sum(map(len, rows)):
+        return {name: from_python(column) for name, column in transposed(rows, names).items()}, {}
+    places: dict[str, list[int]] = {name: [] for name in names}
+    for at, row in enumerate(rows):
+        for name in row:
+            places[name].append(at)
+    values = {name: from_python([rows[at][name] for at in some]) for name, some in places.items()}
+    return values, {name: np.array(some, np.int64) for name, some in places.items()}
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
