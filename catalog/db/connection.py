@@ -211,7 +211,7 @@ def _connect(path: Path, read_only: bool, sparse: bool) -> Connection:
         return duckdb.connect(path, read_only=read_only, config=_CONFIG)
     # Nulls take full room until their row group is written, and only ATTACH sets its size.
     connection = duckdb.connect(config=_CONFIG | {"write_buffer_row_group_count": 1})
-    return connection.execute(f"ATTACH {literal(str(path))} AS db (ROW_GROUP_SIZE 4096); USE db")
+    return connection.execute(f"ATTACH {literal(str(path))} AS db (ROW_GROUP_SIZE 8192); USE db")
 
 
 def _open(path: Path, read_only: bool, sparse: bool = False) -> Connection:

@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+<<<<<<< HEAD
 from catalog.export import tables, tars, tokens
+=======
+from catalog.export import tables, tars
+from catalog.export.changes import Changes, without_surrogates
+>>>>>>> 175d9ec (Export surrogates and mixed messages, and test bad rows)
 from catalog.jobs.progress import log
 from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
@@ -106,17 +111,18 @@ def close_manifest() -> None:
 
 def _write(
     source: tuple[str, str], kind: str, schema: pa.Schema, span: range, target: Path
-) -> None:
-    rows = _rows(*source)
+) -> Changes:
+    rows, changes = _rows(*source), Changes()
     step = min(rows_per_shard(rows.manifest, _BATCH_BYTES), 1 << 16)
 
     def batches() -> Iterator[Columns]:
         for start in span[::step]:
             columns = rows.read(np.arange(start, min(start + step, span.stop)))
             del columns["sample_id"]
-            yield columns
+            yield without_surrogates(columns, changes)
 
     if kind == "webdataset":
         tars.write_tar(batches(), rows.manifest.header.datasets, span.start, target)
     else:
-        tables.write_table(batches(), schema, kind, target)
+        tables.write_table(batches(), schema, kind, target, changes)
+    return changes

@@ -2,11 +2,13 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from catalog.export import KINDS, mirror, reshard
+from catalog.export.changes import Changes, warn_of
 from catalog.jobs.cluster import Cluster
 from catalog.jobs.pool import choose_workers, map_shards
 from catalog.jobs.progress import progress_bar
@@ -62,19 +64,23 @@ def export(
         if kind == "indices"
         else reshard.selected_bytes(manifest) * len(todo) // max(len(files), 1)
     )
+    changes = Changes()
     with progress_bar("Exporting", len(todo)) as step:
         try:
-            for _ in map_shards(_write, todo, choose_workers(workers, len(todo), size)):
+            for made in map_shards(_write, todo, choose_workers(workers, len(todo), size)):
+                changes.update(made)
                 step()
         finally:
+            warn_of(changes)
             reshard.close_manifest()
     return ExportReport(folder, len(todo), len(files) - len(todo))
 
 
-def _write(job: tuple[str, Callable[[Path], object]]) -> None:
+def _write(job: tuple[str, Callable[[Path], object]]) -> Changes:
     path, write = job
     with publish(path) as scratch:
-        write(scratch)
+        made = write(scratch)
+    return made if isinstance(made, Counter) else Changes()
 
 
 def _listing(folder: str) -> set[str]:

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from catalog.db.types import index_type
+from catalog.export.changes import SPELLED, Changes
 from catalog.jobs.progress import log
 from loaders.arrays.columns import BFLOAT16, Column, Columns, as_list, is_list, without_bfloat16
 from loaders.arrays.to_arrow import to_arrow
-from loaders.arrays.widen import TEXT, widened
+from loaders.arrays.widen import TEXT, is_missing, widened
 from loaders.errors import ShardcatError, listed, reason
 from loaders.read.manifest_reader import ManifestReader
 
@@ -36,9 +37,13 @@ def export_schema(rows: ManifestReader) -> pa.Schema:
         kind = pa.null()
         for other in kinds:
             kind = widened(kind, other, False)
-        fields[name] = _usual(kind)
-        if kind == TEXT and set(map(type, values)) - {str}:
+        misfits: list[Any] = []
+        for value in values:
+            _fitted(value, _usual(kind), misfits)
+        if misfits:
             spelled.append(name)
+            kind = TEXT
+        fields[name] = _usual(kind)
         if pa.types.is_struct(kind) and any(info.kind == "image" for info in infos):
             images.append(name)
     if spelled:
@@ -70,7 +75,9 @@ def _usual(kind: pa.DataType) -> pa.DataType:
     return {TEXT: pa.string(), pa.large_binary(): pa.binary()}.get(kind, kind)
 
 
-def write_table(batches: Iterable[Columns], schema: pa.Schema, kind: str, target: Path) -> None:
+def write_table(
+    batches: Iterable[Columns], schema: pa.Schema, kind: str, target: Path, changes: Changes
+) -> None:
     import pyarrow.parquet as pq
 
     with pa.OSFile(str(target), "wb") as sink:
@@ -86,24 +93,30 @@ def write_table(batches: Iterable[Columns], schema: pa.Schema, kind: str, target
                         "Export --as mirror, or build without --sidecars-only."
                     )
                 count = len(next(iter(columns.values())))
-                arrays = [_array(columns.get(f.name, [None] * count), f) for f in schema]
+                arrays = [_array(columns.get(f.name, [None] * count), f, changes) for f in schema]
                 writer.write(pa.RecordBatch.from_arrays(arrays, schema=schema))
 
 
-def _array(column: Column, field: pa.Field) -> pa.Array:
+def _array(column: Column, field: pa.Field, changes: Changes) -> pa.Array:
     try:
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype != BFLOAT16:
             return pa.array(column).cast(field.type)
         values = as_list(column)
         if field.type == pa.string() and set(map(type, values)) - {str, type(None)}:
-            values = [v if v is None or isinstance(v, str) else to_json(v) for v in values]
+            values = [_fitted(value, field.type, []) for value in values]
         elif np.ndarray in set(map(type, values)):
             if _are_like_vectors([value for value in values if value is not None]):
                 return pa.array(values).cast(field.type)
             values = list(map(_listed, values))
         elif pa.types.is_struct(field.type) and bytes in set(map(type, values)):
             values = [{"bytes": v} if isinstance(v, bytes) else v for v in values]
-        array = pa.array(values, field.type)
+        try:
+            array = pa.array(values, field.type)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            misfits: list[Any] = []
+            values = [_fitted(value, field.type, misfits) for value in values]
+            array = pa.array(values, field.type)
+            changes[SPELLED, field.name] += len(misfits)
         # Told to make integers, pyarrow cuts 0.4 to 0 without a word.
         if pa.types.is_integer(_innermost(field.type)) and array.to_pylist() != values:
             raise ValueError("it holds fractions")
@@ -113,6 +126,23 @@ def _array(column: Column, field: pa.Field) -> pa.Array:
             f"The column {field.name!r} does not fit {field.type}: {reason(error)}. "
             "Export --as mirror or --as webdataset, or one dataset at a time."
         ) from error
+
+
+def _fitted(value: Any, kind: pa.DataType, misfits: list[Any]) -> Any:
+    """The value with JSON wherever `kind` has text and it has none. `misfits` gains those parts."""
+    if kind == pa.string():
+        if is_missing(value):
+            return None
+        if not isinstance(value, str):
+            misfits.append(value)
+            return to_json(value)
+    elif isinstance(value, dict) and pa.types.is_struct(kind):
+        return {f.name: _fitted(value.get(f.name), f.type, misfits) for f in kind}
+    elif isinstance(value, list) and is_list(kind):
+        return [_fitted(item, kind.value_type, misfits) for item in value]
+    elif isinstance(value, dict) and not value:  # A scan takes `{}` for a null.
+        return None
+    return value
 
 
 def _are_like_vectors(values: list[Any]) -> bool:

@@ -1,0 +1,49 @@
+"""Values that other tools' files cannot hold as they are. Each change is counted, for a warning."""
+
+import re
+from collections import Counter
+from typing import Any, TypeAlias
+
+import msgspec
+
+from catalog.jobs.progress import log
+from loaders.arrays.columns import Columns
+
+Changes: TypeAlias = Counter[tuple[str, str]]
+"""Counts by kind of change and column."""
+
+SPELLED = "Some values in %r are not text as the others are, and are written as JSON text: %s."
+_REPLACED = "Lone surrogates in %r, which UTF-8 cannot hold, are written as U+FFFD: %s."
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda value: None).encode
+
+
+def without_surrogates(columns: Columns, changes: Changes) -> Columns:
+    def mended(value: Any, name: str) -> Any:
+        if isinstance(value, str):
+            value, count = _SURROGATE.subn("\ufffd", value)
+            changes[_REPLACED, name] += count
+        elif isinstance(value, list):
+            return [mended(item, name) for item in value]
+        elif isinstance(value, dict):
+            return {mended(key, name): mended(item, name) for key, item in value.items()}
+        return value
+
+    return {
+        name: mended(column, name) if isinstance(column, list) and not _is_utf8(column) else column
+        for name, column in columns.items()
+    }
+
+
+def _is_utf8(values: list[Any]) -> bool:
+    """The encoder visits all text with no Python for each value. If it fails, that is a doubt."""
+    try:
+        _encode(values)
+    except (ValueError, TypeError, OverflowError):
+        return False
+    return True
+
+
+def warn_of(changes: Changes) -> None:
+    for (message, name), count in sorted((+changes).items()):
+        log.warning(message, name, f"{count:,} in the files just written")
