@@ -25,6 +25,7 @@ class Summary:
     payload: dict[str, str] = field(default_factory=dict)
     from_paths: dict[str, str] = field(default_factory=dict)
     bad_rows: int = 0
+    bad_rows_in: str = "the view bad_rows"
 
     def lines(self, listings: list[Listing]) -> list[tuple[str, str]]:
         """Headings, each with its text."""
@@ -40,7 +41,7 @@ class Summary:
                 names = listed((urls.relative(path, listing.base) for path in paths), 3)
                 lines.append(("left out", f"{plural(len(paths), 'file')} ({what}): {names}"))
         if self.bad_rows:
-            lines.append(("left out", f"{plural(self.bad_rows, 'bad row')}, in the view bad_rows"))
+            lines.append(("left out", f"{plural(self.bad_rows, 'bad row')}, in {self.bad_rows_in}"))
         return [(heading, text) for heading, text in lines if text]
 
 
@@ -62,4 +63,7 @@ def summarize(connection: Connection, dataset: Dataset) -> Summary:
         summary.bad_rows += bad
         if "split" in summary.from_paths:
             summary.splits[split] = summary.splits.get(split, 0) + rows - bad
+    ours = "FROM duckdb_views() WHERE view_name = 'bad_rows' AND contains(sql, '_index.bad_rows')"
+    if summary.bad_rows and not connection.sql(ours).fetchall():  # The name is a user's own.
+        summary.bad_rows_in = "the table _index.bad_rows"
     return summary

@@ -1,5 +1,6 @@
 """Write a manifest from a stream of rows, in memory that does not grow with them."""
 
+import json
 import os
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
@@ -85,6 +86,7 @@ class _Tally:
         self._inventory, self._refs = inventory, list(refs)
         self._positions = shard_positions(inventory.shards)
         self._sizes = np.append(inventory.shards["rows"].to_numpy(), 0)
+        self._bad = _bad_ids(inventory.files)
         self._selected = np.zeros(inventory.shards.num_rows, np.int64)
         self._referenced = np.zeros_like(self._selected)
         self._fingerprint = Fingerprint(inventory.shards, refs)
@@ -122,6 +124,11 @@ class _Tally:
                 f"The query gives {ids[missing.argmax()]} in {name}, which is no sample of this "
                 "catalog. Take ids from `samples`; those of another catalog mean nothing here."
             )
+        if len(self._bad) and (bad := np.isin(ids, self._bad)).any():
+            raise ShardcatError(
+                f"The query gives {ids[bad.argmax()]} in {name}, which is a bad row that the build "
+                "left out. Take ids from `samples`."
+            )
         if name == "sample_id" and self._in_shard_order:
             self._in_shard_order = bool(np.diff(shards, prepend=self._last_shard).min() >= 0)
             self._last_shard = shards[-1]
@@ -152,6 +159,13 @@ class _Tally:
         )
         sources = pa.table({"name": pa.array(self._sources.values, pa.large_string())})
         return summary, {"shards": shards, "files": files, "sources": sources}
+
+
+def _bad_ids(files: pa.Table) -> Ints:
+    files = files.filter(pc.match_substring(files["extra"], '"bad_rows"'))
+    pairs = zip(files["shard_id"].to_pylist(), files["extra"].to_pylist(), strict=True)
+    ids = [(at << 32) + row for at, extra in pairs for row in json.loads(extra).get("bad_rows", ())]
+    return np.array(ids, np.int64)
 
 
 def _why_no_rows(inventory: Inventory) -> str:

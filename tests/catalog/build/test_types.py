@@ -1,6 +1,7 @@
 """What has no value decides no type, and numbers are not ranked as text in silence."""
 
 import math
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -16,6 +17,7 @@ from tests.support import (
     fetch,
     plain,
     rows_of,
+    run_python,
     write_arrow,
     write_bytes,
     write_jsonl,
@@ -35,7 +37,7 @@ def write_empty(stem):
 
 
 def build_all(cat, **options):
-    return cat.build("data/*", **options)
+    return cat.build(sorted(Path("data").iterdir()), **options)
 
 
 @pytest.mark.parametrize("order", ["empty first", "empty last", "values later", "empty later"])
@@ -113,23 +115,18 @@ def test_dictionary_of_string_views_is_indexed(cat):
 
 
 def test_rare_keys_take_no_room_for_their_nulls(cat):
-    rows = [{f"k{n % 200}": n if n % 2 else f"v{n}"} for n in range(12_000)]
+    rows = [{f"k{n % 200}": n if n % 2 else f"v{n}"} for n in range(20_000)]
     write_jsonl("data/a.jsonl", rows[:2])
     cat.build("data")
     write_jsonl("data/b.jsonl", rows)
     with duckdb.connect(cat.path), pytest.raises(ShardcatError, match="locked"):
         cat.build("data")
-    usual = pa.default_memory_pool()
-    pa.set_memory_pool(counted := pa.proxy_memory_pool(usual))
-    POOLS.append(counted)
-    try:
-        cat.build("data", workers=1)
-    finally:
-        pa.set_memory_pool(usual)
+    built = run_python(
+        "-c",
+        "import catalog, pyarrow; catalog.Catalog().build('data', workers=1); "
+        "print(pyarrow.default_memory_pool().max_memory())",
+    )
 
-    assert counted.max_memory() < 8 * 200 * len(rows)
+    assert int(built.ok()) < 8 * 200 * len(rows)
     found = cat.query("SELECT k0, k199 FROM samples WHERE shard = 'b.jsonl' ORDER BY row_idx")
     assert found.to_pydict() == {key: [row.get(key) for row in rows] for key in ("k0", "k199")}
-
-
-POOLS = []  # A pool must outlive whatever was taken from it.
