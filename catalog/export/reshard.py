@@ -8,12 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-<<<<<<< HEAD
 from catalog.export import tables, tars, tokens
-=======
-from catalog.export import tables, tars
 from catalog.export.changes import Changes, without_surrogates
->>>>>>> 175d9ec (Export surrogates and mixed messages, and test bad rows)
 from catalog.jobs.progress import log
 from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
