@@ -1,5 +1,9 @@
-"""Shuffled batches of 32 Megatron documents, beside megatron-core's IndexedDataset."""
+"""Shuffled batches of 32 Megatron documents, beside megatron-core's IndexedDataset.
 
+It also checks that IndexedDataset reads `export --as megatron`.
+"""
+
+import filecmp
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import all_rows, both_ways, compare, drain, prepared, race, require
+from benchmarks.harness import all_rows, both_ways, compare, drain, prepared, race, require, scratch
+from catalog import Catalog
 from loaders import Loader, ManifestDataset
 
 with warnings.catch_warnings(action="ignore"):  # Of the GPU libraries that it does without.
@@ -37,6 +42,34 @@ class AsTensors:
             yield [torch.from_numpy(document.astype(np.int64)) for document in batch]
 
 
+def check_export(corpus: Path, source: IndexedDataset) -> None:
+    """Some documents, out of order and with repeats, as Megatron's own writer would write them."""
+    work = scratch("megatron_export")
+    catalog = Catalog(work / "catalog.duckdb")
+    catalog.build(corpus)
+    some = "FROM samples, range(2) WHERE row_idx % 100 <= range ORDER BY range, draw_key"
+    manifest = catalog.manifest(f"SELECT sample_id {some}", work / "some.manifest")
+    catalog.export(manifest, work / "out", as_="megatron")
+    documents = [source[at] for (at,) in catalog.sql(f"SELECT row_idx {some}").fetchall()]
+
+    prefix = work / "out" / "part-00000-of-00001"
+    exported = IndexedDataset(str(prefix))
+    require(
+        len(exported) == len(documents)
+        and all(np.array_equal(exported[at], tokens) for at, tokens in enumerate(documents)),
+        "IndexedDataset reads the manifest's documents from the export",
+    )
+    builder = IndexedDatasetBuilder(str(work / "own.bin"), np.uint16)
+    for tokens in documents:
+        builder.add_document(tokens, [len(tokens)])
+    builder.finalize(str(work / "own.idx"))
+    require(
+        all(filecmp.cmp(f"{prefix}.{end}", work / f"own.{end}", False) for end in ("bin", "idx")),
+        "the export has the bytes that IndexedDatasetBuilder writes",
+    )
+    print(f"Megatron reads an export of {len(documents):,} documents.", flush=True)
+
+
 def main() -> None:
     corpus = prepared("megatron", write_documents)
     ours, peer = ManifestDataset(all_rows("megatron", corpus)), IndexedDataset(str(corpus / "web"))
@@ -47,6 +80,7 @@ def main() -> None:
         all(np.array_equal(tokens, peer[at & 0xFFFFFFFF]) for at, tokens in pairs),
         "the documents are those of the ids",
     )
+    check_export(corpus, peer)
 
     def theirs(workers: int) -> Callable[[], float]:
         batches = DataLoader(peer, 32, shuffle=True, num_workers=workers, collate_fn=list)

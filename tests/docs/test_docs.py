@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import loaders
+from catalog import Catalog
 from catalog.cli import commands
-from tests.support import CHECKOUT, column, fetch, run
+from tests.support import CHECKOUT, EVERYTHING, column, fetch, run, write_arrow
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
@@ -100,6 +101,15 @@ def test_concepts_page():
 
 def test_sql_page(demo):
     follow(PAGES[CHECKOUT / "docs/sql.md"])
+
+
+def test_tokens_page():
+    documents = [[11, 12, 13], [21, 22], [31, 32, 33, 34, 35], [41, 42, 43, 44]]
+    source = Catalog("source.duckdb")
+    source.build(write_arrow("source/a.arrow", {"input_ids": documents}))
+    source.export(source.manifest(EVERYTHING, "all.manifest"), "web", as_="megatron")
+    follow(PAGES[CHECKOUT / "docs/formats/tokens.md"])
+    assert Path("long/part-00000-of-00001.idx").exists()
 
 
 def check_duplicates(cat):
