@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -113,6 +113,9 @@ def _watcher(job: Job) -> Watcher:
 
 def _compute(job: Job, watcher: Watcher) -> pa.Table:
     shard, results = job.shard, []
+    if job.annotator.TAKES_PATHS:
+        columns = [replace(column, home=None) for column in shard.dataset.columns]
+        shard = replace(shard, dataset=replace(shard.dataset, columns=columns))
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
     for batch in shard.batches(job.annotator.inputs, job.batch_size):
         first, last = (batch["sample_id"][at].as_py() & ROW_MASK for at in (0, -1))

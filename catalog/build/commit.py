@@ -277,7 +277,7 @@ def _write_files(connection: Connection, scans: list[tuple[int, ShardScan]], rec
         | {
             "format": found.format,
             "extra": json.dumps(found.layout.extra),
-            "recipe": recipe + found.companions,
+            "recipe": recipe + found.companions + (found.named.spelled() if found.named else ""),
         }
         for shard_id, part, found in files
         if found.index is not None

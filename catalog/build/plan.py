@@ -8,6 +8,7 @@ from catalog.build import sidecars
 from catalog.build.inferred import Facts
 from catalog.build.labels import has_labels, label_ids
 from catalog.build.layouts.base import Listing
+from catalog.build.path_columns import Seen
 from catalog.build.request import Request, place_of, target_of
 from catalog.build.scan import PartTask, Place, ShardTask
 from catalog.build.search import search
@@ -30,6 +31,7 @@ class KnownFile:
     format: str
     stamp: Stamp
     recipe: str
+    named: Seen
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def load_known(connection: Connection, dataset_id: int) -> dict[str, KnownShard]
     found = connection.sql(script("build/known_files", id=dataset_id)).fetchall()
     for shard, shard_id, rows, part, root, path, kind, *stamp, recipe in found:
         files = known.setdefault(shard, KnownShard(shard_id, rows, {})).files
-        files[part] = KnownFile(root, path, kind, Stamp(*stamp), recipe)
+        files[part] = KnownFile(root, path, kind, Stamp(*stamp), *Seen.taken_from(recipe))
     return known
 
 
@@ -176,14 +178,18 @@ def _compare(
             raise UnreadableError(
                 f"Cannot read {place.path}: {reason(error)}. Restore it."
             ) from error
+        if settings.files and not part:
+            companions += f"{_WITH}{storage.digest(sorted(settings.files))}"
         if known and not part and _hashes(known.files[""].recipe) != _hashes(companions):
-            known = None  # With another index, it has other rows.
+            known = None  # With another index, or other columns of paths, it has other rows.
         was, recipe = known.files.get(part) if known else None, recipe_of(settings) + companions
         moved = was is not None and (was.root, was.path) != (place.root, place.relative)
         redo = was is None or was.recipe != recipe or (moved and bool(part))
         redo |= was is not None and not was.stamp.hash and not settings.sidecars_only
-        parts[part] = PartTask(place, was.stamp if was else None, redo, companions)
-        if was is None or redo or moved or not now.looks_like(was.stamp):
+        # Only a look at its rows tells which files it names, and so whether those have changed.
+        named = (was.named if was else Seen()) if settings.files and not part else None
+        parts[part] = PartTask(place, was.stamp if was else None, redo, companions, named)
+        if was is None or redo or moved or named or not now.looks_like(was.stamp):
             unchanged, size = False, size + now.size
         plan.may_keep |= not part and was is not None and was.stamp.size == now.size
     if not unchanged:

@@ -83,11 +83,14 @@ class Request:
 
     def pinned(self) -> "Request":
         """The same, with a commit in each URL on the hub, but not in the dataset's name."""
-        if not (pins := revisions.pin([*self.paths, *self.sidecars.values()])):
+        if not (
+            pins := revisions.pin([*self.paths, *self.sidecars.values(), *self.files.values()])
+        ):
             return self
         paths = [pins.get(target, target) for target in self.paths]
         sidecars = {part: pins.get(target, target) for part, target in self.sidecars.items()}
-        return replace(self, name=self.dataset_name, paths=paths, sidecars=sidecars)
+        files = {column: pins.get(target, target) for column, target in self.files.items()}
+        return replace(self, name=self.dataset_name, paths=paths, sidecars=sidecars, files=files)
 
 
 def target_of(dataset: Dataset, pattern: Pattern) -> Target:
@@ -159,7 +162,24 @@ def resolve(request: Request, datasets: Mapping[str, Dataset]) -> Dataset:
     )
     if dataset.settings.sidecars_only and not dataset.settings.sidecars:
         raise UsageError("--sidecars-only takes row counts from sidecars. Give a --sidecar.")
+    _check_files(dataset, before)
     return dataset
+
+
+def _check_files(dataset: Dataset, before: Settings) -> None:
+    settings = dataset.settings
+    if settings.files and settings.sidecars_only:
+        raise UsageError(
+            "--files must open the shards, and --sidecars-only opens none. Choose one."
+        )
+    for name in settings.files:
+        if settings.payload.get(name):
+            raise UsageError(f"--files keeps the paths of {name!r} in SQL. Do not --payload it.")
+        if name not in before.files and dataset.annotations:
+            raise ShardcatError(
+                f"--files {name} changes the rows of {dataset.name!r}, which would lose its "
+                "annotations. Pass --replace to start over, or a new --name."
+            )
 
 
 def _new_paths(request: Request, dataset: Dataset) -> list[Target]:

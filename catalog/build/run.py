@@ -183,8 +183,10 @@ class _Build:
 
     def _rules(self) -> Rules:
         s = self._dataset.settings
+        dataset, decided = self._dataset, dict(self._decided)
+        homes = {name: (h, dataset.path(h.root, h.path)) for name, h in dataset.homes.items()}
         return Rules(
-            s.format, s.options, s.sidecars_only, s.skip_bad_rows, s.payload, dict(self._decided)
+            s.format, s.options, s.sidecars_only, s.skip_bad_rows, s.payload, decided, homes
         )
 
     def _settled(self, scan: ShardScan, task: ShardTask) -> ShardScan:
@@ -243,6 +245,10 @@ class _Build:
             if (column := dataset.column(name)) is None:
                 names = [column.name for column in dataset.columns]
                 raise unknown("column", name, f"The dataset {dataset.name!r}", names)
+            if column.part and name in self._request.files:
+                raise ShardcatError(
+                    f"--files takes a column of the shards, and {name!r} is not one."
+                )
             if (
                 column.part in dataset.annotations
                 and column.payload != dataset.settings.payload[name]
@@ -304,6 +310,7 @@ def _met_so_far(dataset: Dataset) -> Settings:
         tokens=settings.tokens if settings.tokens in names else None,
         domain=settings.domain if settings.domain in names else None,
         payload={name: choice for name, choice in settings.payload.items() if name in names},
+        files={name: home for name, home in settings.files.items() if name in names},
     )
 
 

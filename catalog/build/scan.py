@@ -6,11 +6,13 @@ from typing import Any
 
 from catalog.build import sidecars
 from catalog.build.index_file import FieldIndex, FileIndex, index_file
+from catalog.build.path_columns import NamedFiles, Seen
 from loaders import formats, storage
 from loaders.arrays.names import row_name
 from loaders.errors import ShardcatError
 from loaders.formats import compression
 from loaders.formats.base import File, Layout, Options
+from loaders.formats.loose.path_column import Home
 from loaders.storage import Stamp, reading
 from loaders.storage.objects import remembering
 
@@ -49,6 +51,8 @@ class PartTask:
     """Index it even if it is unchanged."""
     companions: str = ""
     """The end of its recipe, which differs when a file that it depends on does."""
+    named: Seen | None = None
+    """For a shard of a dataset with --files: what the files that it names were."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ class Rules:
     """By column name: whether the user made it payload."""
     decided: Mapping[tuple[str, str], bool]
     """By part and field: whether earlier shards made it payload."""
+    homes: Mapping[str, tuple[Home, str]]
+    """By column of paths: its folder, as it is recorded and as a path."""
 
     def choice(self, part: str, field: str) -> bool | None:
         for name in (f"{part}_{field}", part) if part else (row_name(field, ()),):
@@ -94,6 +100,7 @@ class PartScan:
     index: FileIndex | None = None
     """None if only the file's time or place is new."""
     companions: str = ""
+    named: Seen | None = None
 
 
 @dataclass
@@ -139,7 +146,7 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     path, before = todo.place.path, None if scan.is_new else todo.before
     stamp = todo.place.stat()
     same = before is not None and stamp.looks_like(before)
-    if before and same and not todo.redo:
+    if before and same and not (todo.redo or todo.named):
         scan.parts[part] = PartScan(todo.place, before)
         return
     # A shard that has been scanned may only have a new time, which takes a look to tell.
@@ -161,13 +168,23 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     same = same or (before is not None and stamp.hash == before.hash)
     scan.is_new = scan.is_new or not (part or same)
     # A large file's hash is sampled. So it keeps its id, but its index is not taken on trust.
-    if same and not todo.redo and stamp.size <= storage.WHOLE_HASH_BYTES:
+    is_sure = stamp.size <= storage.WHOLE_HASH_BYTES or bool(before and stamp.looks_like(before))
+    is_current = same and not todo.redo and is_sure
+    if is_current and not todo.named:
         scan.parts[part] = PartScan(todo.place, stamp)
         return
     name = todo.place.format or formats.detect(path, None if part else rules.format)
     if others := [other for other in formats.get(name).companions(path) if storage.is_file(other)]:
         file.layout.extra["companions"] = [astuple(storage.stamp(other)) for other in others]
     index = index_file(file, name, lambda field: rules.choice(part, field))
+    seen = None
+    if todo.named:
+        named = NamedFiles(file, formats.get(name), index, rules.homes)
+        if is_current and named.times == todo.named.times:
+            scan.parts[part] = PartScan(todo.place, stamp)
+            return
+        seen = named.record()
+        scan.is_new |= seen.content != todo.named.content
     if not todo.place.stat().looks_like(stamp):
         raise file.bad("changed while it was scanned", "Build again once it is complete.")
     if file.skipped:
@@ -177,7 +194,7 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     if part and formats.get(name).parse:
         # A manifest holds one offset a row, the shard's, so a text sidecar is read from the cache.
         file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
-    scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index, todo.companions)
+    scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index, todo.companions, seen)
     scan.warnings += file.warnings
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from catalog.build.index_file import FieldIndex
+from catalog.build.path_columns import MIXED
 from catalog.db.connection import Connection
 from catalog.db.records import BUILT_IN, Column, Dataset
 from catalog.db.sqltext import sql_type
@@ -29,6 +30,8 @@ class Schema:
             column = self._by_field.get((part, field)) or self._add(part, field, len(fields))
             if found.payload is not None and found.payload != column.payload:
                 self._set_role(column, found.payload)
+            if column.name in self._dataset.settings.files and column.kind and found.kind:
+                column.kind = column.kind if column.kind == found.kind else MIXED
             column.kind = column.kind or found.kind
             column.big |= found.big
             column.varies |= len({column.type, found.type} - {pa.null()}) > 1

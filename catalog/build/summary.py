@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from catalog.build.layouts.base import Listing
+from catalog.build.path_columns import MIXED
 from catalog.db.connection import Connection
 from catalog.db.records import Dataset
 from catalog.db.sqltext import script, sql_type
@@ -23,6 +24,8 @@ class Summary:
     indexed: dict[str, str] = field(default_factory=dict)
     """Each column with its type."""
     payload: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """The columns of paths, each with what its files hold."""
     from_paths: dict[str, str] = field(default_factory=dict)
     bad_rows: int = 0
     bad_rows_in: str = "the view bad_rows"
@@ -30,7 +33,8 @@ class Summary:
     def lines(self, listings: list[Listing]) -> list[tuple[str, str]]:
         """Headings, each with its text."""
         notes = dict.fromkeys(listing.note for listing in listings if listing.note)
-        columns = {"indexed": self.indexed, "payload": self.payload, "from paths": self.from_paths}
+        columns = {"indexed": self.indexed, "payload": self.payload}
+        columns |= {"files": self.files, "from paths": self.from_paths}
         lines = [
             ("format", ", ".join(self.formats) + "".join(f" ({note})" for note in notes)),
             ("splits", ", ".join(f"{name or 'none'} {n:,}" for name, n in self.splits.items())),
@@ -52,7 +56,11 @@ def _columns(columns: dict[str, str]) -> str:
 def summarize(connection: Connection, dataset: Dataset) -> Summary:
     summary = Summary()
     for column in dataset.columns:
-        if column.payload:
+        if column.name in dataset.settings.files:
+            summary.files[column.name] = (
+                f"({'bytes' if column.kind in ('', MIXED) else column.kind})"
+            )
+        elif column.payload:
             summary.payload[column.name] = "(image)" if column.kind == "image" else ""
         else:
             kind = sql_type(column.type).partition("(")[0]

@@ -1,6 +1,7 @@
 """What the catalog records about each dataset, as Python objects."""
 
 import builtins
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,10 +14,13 @@ import pyarrow.compute as pc
 from catalog.db.connection import Connection, registered
 from catalog.db.sqltext import script
 from loaders import storage
+from loaders.arrays.columns import is_list
 from loaders.arrays.from_json import numeric_kind
 from loaders.arrays.names import free_name
+from loaders.arrays.widen import TEXT
 from loaders.errors import unknown
 from loaders.formats.base import Options
+from loaders.formats.loose.path_column import Home, notes_in
 from loaders.manifest.header import INFERRED, ColumnInfo, DatasetInfo, Inventory
 from loaders.manifest.identity import ShardIdentity, identities
 from loaders.read.file_table import FileTable
@@ -143,6 +147,11 @@ class Dataset:
     def column(self, name: str) -> Column | None:
         return next((column for column in self.all_columns if column.name == name), None)
 
+    @property
+    def homes(self) -> dict[str, Home]:
+        """The folder of each column of paths."""
+        return {name: Home(p.root, p.path) for name, p in self.settings.files.items()}
+
     def path(self, root: str, relative: str) -> str:
         return urls.resolve(self.roots[root].path, relative)
 
@@ -160,7 +169,12 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
     def witness(root: str) -> str | None:
         """One of a few files, since any one of them may have been deleted after a move."""
         sql = "SELECT path FROM _index.files WHERE root = ? ORDER BY md5(path) LIMIT 32"
-        paths = (path for (path,) in connection.execute(sql, [root]).fetchall())
+        paths = [path for (path,) in connection.execute(sql, [root]).fetchall()]
+        if not paths:  # It may hold the files that a column names.
+            sql = "SELECT extra FROM _index.files WHERE contains(extra, ?) LIMIT 32"
+            spelled = f'"root": {json.dumps(root)}'
+            notes = notes_in(connection.sql(sql, params=[spelled]).to_arrow_table())
+            paths = [note.witness for _, note in notes if note.root == root and note.witness]
         return next((p for p in paths if storage.exists(urls.resolve(beside[root], p))), None)
 
     places = roots.locate(known, str(db.parent), witness)
@@ -273,4 +287,13 @@ def _describe(dataset: Dataset, unscanned: bool) -> DatasetInfo:
                 column.varies,
             )
         )
+        if not column.part and (home := dataset.homes.get(column.name)):
+            content = _content_type(column.type, TEXT if kind == "text" else pa.large_binary())
+            columns[-1] = replace(
+                columns[-1], kind=column.kind, payload=True, type=type_bytes(content), home=home
+            )
     return DatasetInfo(dataset.name, dataset.settings.options, columns, unscanned)
+
+
+def _content_type(paths: pa.DataType, item: pa.DataType) -> pa.DataType:
+    return pa.large_list(_content_type(paths.value_type, item)) if is_list(paths) else item

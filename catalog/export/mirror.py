@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import numpy as np
 
 from loaders import formats
 from loaders.arrays.columns import Ints
-from loaders.errors import ShardcatError, unknown
+from loaders.errors import RowError, ShardcatError, unknown
 from loaders.formats.base import Outputs, Subset
 from loaders.formats.compression import split_name
+from loaders.formats.loose.path_column import Finder, Named, values_in
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import ROW_MASK
 from loaders.read.sequential import Shard, shards_in
@@ -106,10 +108,35 @@ def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Outputs:
             by_format.setdefault(entry.format_name, []).append(subset)
             outputs = entry.format.mirror(subset)
             files |= {path: partial(_write_checked, entry, w) for path, w in outputs.items()}
+            if not part:
+                files |= _named_files(shard, subset, folders)
     for format_name, subsets in by_format.items():
         if describe := formats.get(format_name).mirror_index:
             files |= describe(subsets)
     return files
+
+
+def _named_files(shard: Shard, subset: Subset, folders: dict[str, str]) -> Outputs:
+    """The files that the chosen rows' columns of paths name."""
+    entry, files = shard.entries[""], Outputs()
+    for column in shard.dataset.columns:
+        if (home := column.home) is None or not len(subset.rows):
+            continue
+        entry.check(Cache())
+        finder, found = Finder.of(entry.file, column.field, home.among(entry.roots)), list[Named]()
+        chosen = replace(subset, read_all=partial(entry.all_batches, {column.field}))
+        for value in values_in(chosen.batches(), entry.format, entry.file, column.field):
+            finder.replaced(value, found.append)
+        folder = f"{folders[home.root]}/{home.path}"
+        files |= {_inside(f"{folder}/{named.name}"): partial(_copy, named) for named in found}
+    return files
+
+
+def _copy(named: Named, target: Path) -> None:
+    try:
+        target.write_bytes(named.read())
+    except RowError as error:
+        raise ShardcatError(f"{error}. Restore it, or run `catalog build` again.") from None
 
 
 def _write_checked(entry: ShardFile, write: Callable[[Path], object], target: Path) -> None:

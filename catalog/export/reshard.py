@@ -13,6 +13,7 @@ from catalog.export.changes import Changes, without_surrogates
 from catalog.jobs.progress import log
 from loaders.arrays.columns import Column, Columns
 from loaders.errors import ShardcatError, listed
+from loaders.formats.loose.path_column import notes_in
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import shard_positions
 from loaders.media.images import Images, content_of
@@ -29,9 +30,10 @@ def selected_bytes(manifest: Manifest) -> int:
     files, shards = manifest.files, manifest.shards
     shard_of = shard_positions(shards)[files["shard_id"].to_numpy()]
     share = shards["selected"].to_numpy() / np.maximum(shards["rows"].to_numpy(), 1)
-    return int(
-        np.maximum(files["size"].to_numpy(), files["cache_bytes"].to_numpy()) @ share[shard_of]
-    )
+    sizes = np.maximum(files["size"].to_numpy(), files["cache_bytes"].to_numpy())
+    for at, note in notes_in(files):
+        sizes[at] += note.bytes
+    return int(sizes @ share[shard_of])
 
 
 def rows_per_shard(manifest: Manifest, size: int = _SHARD_BYTES) -> int:

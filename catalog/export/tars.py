@@ -61,7 +61,7 @@ def _members(row: dict[str, Any], in_json: set[str]) -> Iterator[tuple[str, byte
 def _as_members(name: str, value: Any) -> list[tuple[str, bytes]] | None:
     """None for a value that belongs in the JSON member."""
     last = name.rpartition(".")[2]
-    if isinstance(value, list) and is_image(value):
+    if isinstance(value, list) and (is_image(value) or _has_bytes(value)):
         return [m for at, item in enumerate(value) for m in _as_members(f"{name}.{at}", item) or ()]
     if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
         value = value["bytes"]
@@ -76,6 +76,10 @@ def _as_members(name: str, value: Any) -> list[tuple[str, bytes]] | None:
     if value is None and (f".{last}" in IMAGE_SUFFIXES or last in (*_TEXT_MEMBERS, "npy", "json")):
         return []
     return None
+
+
+def _has_bytes(value: Any) -> bool:
+    return any(map(_has_bytes, value)) if isinstance(value, list) else isinstance(value, bytes)
 
 
 def _suffix(image: bytes) -> str:

@@ -24,7 +24,7 @@ from loaders.media.decoders import Decoder, by_kind
 from loaders.read.sequential import Shard, Stretch, shards_in
 from loaders.storage.cache import Cache
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _NAMED_ROWS = 256, 32
 
 
 @dataclass
@@ -83,7 +83,8 @@ def _verify_shard(deep: bool, task: Task) -> tuple[int, list[str]]:
             entry.check(Cache(), trust_time=False)
         except ShardcatError as error:
             problems.append(str(error))
-    if problems or not deep:
+    named = [column.name for column in shard.dataset.columns if column.home]
+    if problems or not (deep or named):
         return 0, problems
     from loaders.media.images import Images  # Here, so that other commands do not wait for Pillow.
 
@@ -91,10 +92,13 @@ def _verify_shard(deep: bool, task: Task) -> tuple[int, list[str]]:
     if chosen is not None:
         wanted[chosen] = True
     try:
-        for stretch in shard.stretches(None, _BATCH_ROWS, by_kind(_Discarding(Images("tensor")))):
+        # Reading a column of paths checks its files, which may be as large as videos.
+        decoders = by_kind(_Discarding(Images("tensor"))) if deep else {}
+        step = _NAMED_ROWS if named else _BATCH_ROWS
+        for stretch in shard.stretches(None if deep else named, step, decoders):
             at = stretch.at[np.flatnonzero(wanted[stretch.at.rows])]
             problems += _bad_rows(stretch, at) if len(at) else []
-            rows += len(at)
+            rows += len(at) if deep else 0
     except ShardcatError as error:
         problems.append(str(error))
     return rows, problems

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from loaders.arrays.columns import Array, Columns, Ints, Places
 from loaders.errors import ShardcatError
+from loaders.formats.loose.path_column import notes_in
 from loaders.manifest.checksums import DamagedManifestError
 from loaders.manifest.fingerprint import ids_in
 from loaders.manifest.header import (
@@ -109,7 +110,10 @@ class Manifest:
 
         def witness(root: str) -> str | None:
             at = self.files["root"].index(root).as_py()
-            return None if at < 0 else str(self.files["path"][at])
+            if at >= 0:
+                return str(self.files["path"][at])
+            notes = (note for _, note in notes_in(self.files) if note.root == root)
+            return next((note.witness for note in notes if note.witness), None)
 
         return roots.locate(
             self.header.roots, os.path.dirname(self.path), witness, self.moved_roots

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from loaders.arrays.columns import Ints
 from loaders.formats.base import Options
+from loaders.formats.loose.path_column import Home
 from loaders.storage.roots import Root
 
 VERSION = 2
@@ -49,6 +50,8 @@ class ColumnInfo:
     """A serialised Arrow schema of one field, whose type holds its values in all shards."""
     varies: bool = False
     """Its type differs from shard to shard."""
+    home: Home | None = None
+    """If the field holds paths: their folder. `kind` and `type` are then those of the content."""
 
     @property
     def is_tensor(self) -> bool:

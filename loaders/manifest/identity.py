@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from loaders import formats, storage
 from loaders.arrays.columns import Array
 from loaders.errors import listed
+from loaders.formats.loose.path_column import notes_in
 from loaders.manifest.header import Inventory
 
 
@@ -66,4 +67,6 @@ def _cuts(inventory: Inventory, shards: pa.Table) -> list[str]:
     for at in (at for at, name in enumerate(names) if name in formats.WITH_COMPANIONS):
         stamps = json.loads(own["extra"][at].as_py()).get("companions", ())
         cuts[at] += "".join(f"the index {storage.Stamp(*stamp).hash}" for stamp in stamps)
+    for at, note in notes_in(own):
+        cuts[at] += f"the files {note.digest}"
     return cuts

@@ -156,8 +156,8 @@ class FileTable:
             file = File(path, options, layout)
             # Files are listed shard by shard, so a shard's first sidecar comes right after it.
             counted_by = "" if stamp.hash else self.entry(index + 1).file.path
-            rows = int(self.rows[index])
+            rows, cached = int(self.rows[index]), bool(self.cached[index])
             self._entries[index] = ShardFile(
-                file, row["format"], row["root"], stamp, rows, bool(self.cached[index]), counted_by
+                file, row["format"], row["root"], stamp, rows, cached, counted_by, self._roots
             )
         return self._entries[index]

@@ -15,6 +15,7 @@ from loaders.formats.base import Format
 from loaders.manifest.file import Locations
 from loaders.manifest.header import ColumnInfo, DatasetInfo
 from loaders.media.decoders import Decoder
+from loaders.read.contents import contents
 from loaders.read.shard_file import ShardFile
 from loaders.read.source import Request, Source
 
@@ -35,7 +36,7 @@ class Wanted:
     ) -> Request:
         fields = None if self.open_ended else frozenset(c.field for c in self.columns)
         takers = {kind for kind, decoder in decoders.items() if decoder.takes_views}
-        views = frozenset(c.field for c in self.columns if c.kind in takers)
+        views = frozenset(c.field for c in self.columns if c.kind in takers and not c.home)
         return Request(format, cached, remote, fields, self.whole, views)
 
     def among(self, fields: Mapping[str, Found]) -> list[ColumnInfo]:
@@ -106,12 +107,14 @@ class Route:
         for column in self.wanted.among(fields):
             values = fields[column.field] if column.field in fields else [None] * len(at)
             decoder = self.decoders.get(column.kind)
-            if decoder or not lazily:
+            if decoder or column.home or not lazily:
                 try:
                     values = copied(values)
                 except UnicodeError as error:
                     raise RowError(f"it has damaged text in {column.name!r}") from error
-            if self.format.parse and isinstance(values, list):
+            if column.home and len(at):
+                values = contents(column, values, list(map(self.entry, files.tolist())))
+            elif self.format.parse and isinstance(values, list):
                 values = typed(values, column.kind, column.dtype)
             if decoder and isinstance(values, list):
                 values = decoder.decode(values, folder_of)

@@ -1,8 +1,8 @@
 """One file as it was indexed: whether it is still the same, and its rows as Arrow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import pyarrow as pa
@@ -30,6 +30,8 @@ class ShardFile:
     cached: bool
     counted_by: str = ""
     """For a shard that was never opened: the sidecar that its row count is from."""
+    roots: Mapping[str, str] = field(default_factory=dict)
+    """Where each root is now, for the files that its rows name."""
 
     @property
     def format(self) -> Format:

@@ -73,12 +73,11 @@ class ShardReader:
             used = np.unique(routes[dataset_codes >= 0])
             self._parts.append((files, routes, int(used[0]) if len(used) == 1 else None))
         self.is_costly = any(
-            decoders[column.kind].is_costly
+            column.home or (column.kind in decoders and decoders[column.kind].is_costly)
             for route in self._routes
             for column in route.wanted.columns
-            if column.kind in decoders
         )
-        """Whether decoding is worth threads."""
+        """Whether decoding, or opening a file for each row, is worth threads."""
 
     def read(self, at: Locations, lazily: bool = False) -> dict[str, Found]:
         """The wanted columns that any of these rows has. See `Route.read`."""

@@ -35,6 +35,8 @@ class Annotator(Protocol):
     """Other processes would not be worth their memory."""
     NULL_WARNING: ClassVar[str] = ""
     """Logged if some rows get no value, with `%s` for how many."""
+    TAKES_PATHS: ClassVar[bool] = False
+    """A column that --files named comes as its paths, and not as the files' content."""
 
     name: str
     """The annotation's name in the catalog."""

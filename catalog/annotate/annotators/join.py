@@ -17,7 +17,7 @@ class Join(Annotator):
         Flag("join", "FILE", "Take columns from a Parquet, CSV or JSONL file."),
         Flag("on", "KEY", "The column to join on, or COL=FILE_COL."),
     )
-    IN_PROCESS = True
+    IN_PROCESS = TAKES_PATHS = True
     NULL_WARNING = "The file has no value for %s; they hold NULL."
 
     def __init__(self, as_: str | None, join: str | os.PathLike[str], on: str) -> None:

@@ -50,6 +50,13 @@ def _hash_file(path: str, is_whole: bool) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
+def hash_content(content: bytes, is_whole: bool) -> str:
+    """What `hashes` gives for a file that holds this."""
+    if is_whole or len(content) <= 4 * _END_BYTES:
+        return xxhash.xxh3_64_hexdigest(content)
+    return _hash_ends(len(content), content[:_END_BYTES], content[-_END_BYTES:])
+
+
 def _hash_ends(size: int, head: bytes, tail: bytes) -> str:
     return _BY_ENDS + xxhash.xxh3_64_hexdigest(head + tail, seed=size)
 
@@ -68,11 +75,7 @@ def read(file: File, name: str, expected: str) -> bytes:
         if isinstance(error.__cause__, FileNotFoundError):
             raise changed(path, "is missing") from None
         raise
-    if expected.startswith(_BY_ENDS):
-        found = _hash_ends(len(content), content[:_END_BYTES], content[-_END_BYTES:])
-    else:
-        found = xxhash.xxh3_64_hexdigest(content)
-    if found != expected:
+    if hash_content(content, not expected.startswith(_BY_ENDS)) != expected:
         raise changed(path)
     return content
 

@@ -149,13 +149,17 @@ def _described(file: File, names: dict[str, str]) -> dict[str, Row]:
 
 
 def _text(file: File, name: str, content: bytes) -> str:
+    return text_of(os.path.join(file.path, name), content, file.options.encoding)
+
+
+def text_of(path: str, content: bytes, encoding: str | None) -> str:
     """As Python reads a text file, so every line ends in LF."""
-    if compression.is_named(name):
-        with compression.open_stream(os.path.join(file.path, name)) as stream:
+    if compression.is_named(path):
+        with compression.open_stream(path) as stream:
             content = stream.read(settings.LINE.value + 1)
     if len(content) > settings.LINE.value:
         raise ValueError("it is too long for one row: see --format lines and SHARDCAT_MAX_LINE")
-    text = io.TextIOWrapper(io.BytesIO(content), file.options.encoding or "utf-8-sig").read()
+    text = io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8-sig").read()
     if "\0" in text:
         raise ValueError("it has zero bytes, as UTF-16 does")
     return text

@@ -1,0 +1,167 @@
+"""Check and hash the files that a shard's `--files` columns name."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from catalog.build.index_file import FileIndex
+from loaders import storage
+from loaders.arrays.names import JSON_FIELD, row_name
+from loaders.errors import RowError, ShardcatError, UnreadableError, listed
+from loaders.formats.base import File, Format
+from loaders.formats.loose import listing, path_column
+from loaders.formats.loose.path_column import Home, Named, Note, each
+from loaders.media.sniff import are_images, medium_of
+from loaders.storage import Stamp, objects
+
+MIXED = "file"
+"""The kind of a column whose files are of no one known kind."""
+
+_APART = "\r"  # The rest of a recipe has none.
+_SNIFFED = 8
+_MEND = "Paths start from the folder that --files gives: check it, or mend the row."
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Digests of the named files, which the shard's recipe keeps."""
+
+    content: str = ""
+    times: str = ""
+    """While this stays the same, no file need be read."""
+
+    def spelled(self) -> str:
+        return f"{_APART}{self.content}{_APART}{self.times}"
+
+    @classmethod
+    def taken_from(cls, recipe: str) -> tuple[str, "Seen"]:
+        """The rest of a recipe, and what `spelled` added to it."""
+        rest, *digests = recipe.split(_APART)
+        return rest, cls(*digests)
+
+
+class NamedFiles:
+    """Making it finds the files, and refuses or skips the rows that name none."""
+
+    def __init__(
+        self, file: File, format: Format, index: FileIndex, homes: Mapping[str, tuple[Home, str]]
+    ) -> None:
+        """`homes` has each column's folder, both as it is recorded and as a path."""
+        self._file, self._index = file, index
+        # A tar's member has a name before a key of its JSON member does.
+        names = sorted(index.fields, key=lambda field: not field.startswith(JSON_FIELD))
+        fields = {row_name(field, ()): field for field in names}
+        self._columns = [
+            _Column(file, format, name, fields[name], *home)
+            for name, home in homes.items()
+            if name in fields
+        ]
+        self.times = storage.digest([column.times for column in self._columns])
+
+    def record(self) -> Seen:
+        """Read the files, and note them in the layout and the index."""
+        notes = {}
+        for column in self._columns:
+            self._index.fields[column.field].kind = kind = column.kind()
+            notes[column.field] = column.note(kind)
+            if kind == "text":
+                unused = "--encoding has no effect"
+                self._file.warnings = [w for w in self._file.warnings if not w.startswith(unused)]
+        if notes:
+            self._file.layout.extra[path_column.KEY] = {f: asdict(n) for f, n in notes.items()}
+        digests = sorted((field, note.digest) for field, note in notes.items())
+        return Seen(storage.digest(digests, sorted(self._file.skipped or ())), self.times)
+
+
+class _Column:
+    def __init__(
+        self, file: File, format: Format, name: str, field: str, home: Home, folder: str
+    ) -> None:
+        self._file, self._name, self.field = file, name, field
+        self._home, self._folder = home, folder
+        self._rows: dict[str, list[int]] = defaultdict(list)
+        pieces = range(len(file.layout.pieces))
+        batches = (batch for piece in pieces for batch in format.batches(file, piece, {field}))
+        for row, value in enumerate(path_column.values_in(batches, format, file, field)):
+            try:
+                for named in path_column.names_in(value, folder):
+                    self._rows[named].append(row)
+            except RowError as error:
+                self._skip([row], f"{error}. {_MEND}")
+        self._sizes: dict[str, int] = {}
+        times = []
+        for _, names in listing.runs(list(self._rows)):
+            stamps = each(folder, self._stat, names)
+            times.append(storage.digest(names, stamps))
+            for named, stamp in zip(names, stamps, strict=True):
+                if stamp is None:
+                    path = os.path.join(folder, named)
+                    self._skip(self._rows[named], f"there is no file {path!r:.400}. {_MEND}")
+                else:
+                    self._sizes[named] = stamp.size
+        self.times = storage.digest(home, folder, times)
+
+    def _skip(self, rows: Iterable[int], problem: str) -> None:
+        for row in rows:
+            where = f"{self._file.path} row {row:,}, column {self._name!r}"
+            self._file.skip(row, ShardcatError(f"{where}: {problem}"))
+
+    def _stat(self, name: str) -> Stamp | None:
+        path = os.path.join(self._folder, name)
+        with storage.reading(path, "a file"), objects.remembering():
+            try:
+                stamp = storage.stat(path)
+            except ValueError:  # No file can have such a name.
+                return None
+            except OSError as error:
+                if path_column.is_absent(error):
+                    return None
+                raise
+            return stamp if storage.is_file(path) else None
+
+    def kind(self) -> str:
+        """By the files' extensions, and where those say nothing, by the first few files' bytes."""
+        by_kind = defaultdict(list)
+        for name in self._sizes:
+            by_kind["text" if path_column.is_text(name) else medium_of(name) or MIXED].append(name)
+        paths = (os.path.join(self._folder, name) for name in by_kind.get(MIXED, [])[:_SNIFFED])
+        if are_images(storage.read_range(path, 0, 64) for path in paths):
+            by_kind["image"] += by_kind.pop(MIXED)
+        if len(by_kind) > 1 and by_kind.keys() & {"image", "text"}:
+            self._file.warnings.append(
+                f"{self._name!r} names files of several kinds, so all come as bytes: "
+                f"{listed(names[0] for names in by_kind.values())} in {self._file.path}."
+            )
+        return MIXED if len(by_kind) > 1 else next(iter(by_kind), "")
+
+    def note(self, kind: str) -> Note:
+        names, hashes = list(self._sizes), {}
+        for name, found in zip(
+            names, each(self._folder, partial(self._hash, kind), names), strict=True
+        ):
+            if isinstance(found, str):
+                self._skip(self._rows[name], found)
+            else:
+                hashes[name] = found
+        packed = path_column.packed(hashes)
+        witness = posixpath.normpath(f"{self._home.path}/{names[0]}") if names else None
+        size = sum(self._sizes[name] * len(self._rows[name]) for name in hashes)
+        return Note(self._folder, self._home.root, witness, size, storage.digest(packed), packed)
+
+    def _hash(self, kind: str, name: str) -> int | str:
+        """Or else what is wrong with the file."""
+        try:
+            with storage.reading(os.path.join(self._folder, name), "a file"), objects.remembering():
+                found = path_column.hash_file(self._folder, name)
+                if kind == "text":
+                    Named(self._folder, name, found).text(self._file.options.encoding)
+        except UnreadableError:
+            raise
+        except RowError as error:
+            return f"{error}. Repair it, or pass its --encoding."
+        except ShardcatError as error:
+            return str(error)
+        return found
