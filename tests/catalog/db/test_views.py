@@ -3,7 +3,7 @@
 import duckdb
 import pyarrow as pa
 
-from catalog.db import views
+from catalog.db import records, views
 from catalog.db.connection import open_catalog
 from tests.support import (
     build_numbers,
@@ -128,7 +128,7 @@ def test_many_datasets_keep_the_order_and_types_of_their_columns(cat, monkeypatc
         ("d", None, 7, None, None),
         ("e", 1, None, None, None),
     ]
-    built_in = ", ".join(views.BUILT_IN)
+    built_in = ", ".join(records.BUILT_IN)
     assert fetch(cat, f"SELECT {built_in} FROM samples ORDER BY sample_id") == [
         row for name in own for row in fetch(cat, f"SELECT {built_in} FROM by_dataset.{name}")
     ]
@@ -137,7 +137,7 @@ def test_many_datasets_keep_the_order_and_types_of_their_columns(cat, monkeypatc
 def test_samples_keeps_its_built_in_columns_when_the_last_dataset_is_dropped(cat, numbers):
     before = fetch(cat, "DESCRIBE samples")
     cat.drop("data")
-    assert fetch(cat, "DESCRIBE samples") == before[: len(views.BUILT_IN)]
+    assert fetch(cat, "DESCRIBE samples") == before[: len(records.BUILT_IN)]
     assert column(cat, "SELECT count(*) FROM samples") == [0]
 
 
