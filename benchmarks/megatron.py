@@ -50,7 +50,8 @@ def check_export(corpus: Path, source: IndexedDataset) -> None:
     some = "FROM samples, range(2) WHERE row_idx % 100 <= range ORDER BY range, draw_key"
     manifest = catalog.manifest(f"SELECT sample_id {some}", work / "some.manifest")
     catalog.export(manifest, work / "out", as_="megatron")
-    documents = [source[at] for (at,) in catalog.sql(f"SELECT row_idx {some}").fetchall()]
+    rows = catalog.query(f"SELECT row_idx {some}")["row_idx"].to_pylist()
+    documents = [source[at] for at in rows]
 
     prefix = work / "out" / "part-00000-of-00001"
     exported = IndexedDataset(str(prefix))

@@ -47,9 +47,9 @@ def gather(
     """`files` have their formats. A metadata file may also name any of the `others`."""
     found, rest = Folders(), dict(files)
     if _PAIRED in files.values():
-        notes = [path for path in files if os.path.basename(path) in metadata.NAMES]
-        found.left_out["metadata, which --format files does not join"] = notes
-        rest = {path: files[path] for path in files.keys() - notes}
+        tables = [path for path in files if os.path.basename(path) in metadata.NAMES]
+        found.left_out["metadata, which --format files does not join"] = tables
+        rest = {path: files[path] for path in files.keys() - tables}
         _warn_of_unpaired(rest)
     elif files:
         notes, listed_files = _notes(files, root), others | files.keys()

@@ -1,5 +1,6 @@
-"""A manifest, loader state and export record of version 2 keep their meaning."""
+"""A catalog, manifest, loader state and export record of version 2 keep their meaning."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from loaders import Loader, ManifestDataset
-from tests.support import CHECKOUT
+from tests.support import CHECKOUT, EVERYTHING, column, fetch, read_all, rows_of, without_ids
 
 
 @pytest.fixture(params=["stored", "remade"])
@@ -33,3 +34,23 @@ def test_half_finished_export_is_finished(cat, manifest):
 
     assert (report.written, report.already) == (1, 1)
     assert Path("exported/tokens/b.bin").read_bytes() == Path("tokens/b.bin").read_bytes()
+
+
+def test_catalog_keeps_its_bad_rows_and_columns(cat, tmp_path):
+    stored = CHECKOUT / "tests/stored/catalog-v2"
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    Path("catalog.duckdb").write_bytes(gzip.decompress(Path("catalog.duckdb.gz").read_bytes()))
+    sql = "SELECT row_idx, split, year, page FROM samples ORDER BY n"
+    indexed = [(0, "test", 2025, "a.txt"), (0, "train", 2024, "b.txt"), (2, "train", 2024, "a.txt")]
+    rows = [
+        {"n": n, "page": f"Page {page[0]}", "split": split, "year": year}
+        for n, (_, split, year, page) in enumerate(indexed)
+    ]
+
+    assert without_ids(read_all(ManifestDataset("notes.manifest"))) == rows
+    ids = column(cat, EVERYTHING)
+    for _ in range(2):
+        assert fetch(cat, sql) == indexed
+        assert fetch(cat, "SELECT shard, row_idx FROM bad_rows") == [("train/year=2024/0.jsonl", 1)]
+        assert (rows_of(cat), column(cat, EVERYTHING)) == (rows, ids)
+        cat.build(name="notes")

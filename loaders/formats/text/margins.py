@@ -125,7 +125,13 @@ def _data_among(names: Sequence[str], first: list[Row]) -> str | None:
 def _as_units(first: list[Row]) -> str:
     top = first[0]
     cells = [top.cells[at].strip() for at in _number_columns(first[1:], len(top.cells))]
-    if any(map(_is_number, top.filled)) or all(map(_MISSING.fullmatch, cells)):
+    # Numbers that are missing from a row of data are no sign, but a row of nothing but dashes is.
+    has_data = not all(map(_MISSING.fullmatch, top.filled))
+    if (
+        not cells
+        or any(map(_is_number, top.filled))
+        or (has_data and all(map(_MISSING.fullmatch, cells)))
+    ):
         return ""
     return "units or more of the header"
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from catalog import Catalog
+from catalog import Catalog, ShardcatError
 from loaders import GroupBy, Loader, ManifestDataset
 from tests.support import (
     EVERYTHING,
@@ -168,3 +168,12 @@ def test_roles_take_a_field_of_a_struct(cat):
     run("build", "data", "--domain", "meta.set", "--tokens", "meta.count").ok()
     assert fetch(cat, "SELECT domain, tokens FROM samples ORDER BY 1") == [("a", 0), ("b", 1)]
     assert "meta.set" in run("build", "data", "--domain", "meta.sets").failed()
+
+
+def test_tokens_and_domain_from_fields_of_a_struct(cat):
+    write_jsonl("d/s.jsonl", [{"meta": {"n": 7, "site": "a"}}, {"meta": {"site": "b"}}, {}])
+    cat.build("d", tokens="meta.n", domain="meta.site")
+    sql = "SELECT tokens, domain FROM samples ORDER BY row_idx"
+    assert fetch(cat, sql) == [(7, "a"), (None, "b"), (None, None)]
+    with pytest.raises(ShardcatError, match="site"):
+        cat.build("d", domain="meta.sight")

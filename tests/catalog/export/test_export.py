@@ -94,7 +94,7 @@ def test_every_format_in_every_kind(cat, name):
     expected = rows_of(cat, SOME, images="bytes")
     manifest = cat.manifest(SOME, "some.manifest")
 
-    for kind in KINDS:
+    for kind in set(KINDS) - {"megatron"}:  # It takes only tokens.
         cat.export(manifest, kind, as_=kind)
 
     (indices,) = Path("indices/indices").iterdir()

@@ -176,7 +176,7 @@ def test_a_rebuild_follows_the_files(cat):
     write_bytes("set/media/late.png", PNGS[1])
     assert cat.build(name="t").rows == 2
     assert not fetch(cat, "FROM bad_rows")
-    before = run("show", cat.manifest(EVERYTHING, "a.manifest"), "--json").ok()
+    before = run("show", cat.manifest(EVERYTHING, "a.manifest").path, "--json").ok()
 
     write_bytes("set/media/0.png", PNGS[2])
     os.remove("set/media/late.png")
@@ -189,7 +189,7 @@ def test_a_rebuild_follows_the_files(cat):
     write_bytes("set/media/late.png", PNGS[1])
     cat.build(name="t")
     assert rows_of(cat, images="bytes") == [{"image": PNGS[2]}, {"image": PNGS[1]}]
-    after = run("show", cat.manifest(EVERYTHING, "b.manifest"), "--json").ok()
+    after = run("show", cat.manifest(EVERYTHING, "b.manifest").path, "--json").ok()
     assert json.loads(before)["fingerprint"] != json.loads(after)["fingerprint"]
 
 
@@ -221,8 +221,8 @@ def test_files_can_be_added_and_taken_away(cat):
 
 def test_loader_workers(cat):
     build(cat, [{"image": "0.png"}, {"image": "2.png"}] * 2)
-    manifest = cat.manifest(EVERYTHING, "all.manifest")
-    loader = loaders.Loader(manifest, batch_size=2, shuffle=False, num_workers=2)
+    dataset = dataset_of(cat, images="tensor", transform=dict)
+    loader = loaders.Loader(dataset, batch_size=2, num_workers=2)
     batches = [batch["image"].permute(0, 2, 3, 1) for batch in loader]
     assert np.array_equal(batches, [[pixels(0), pixels(2)]] * 2)
 

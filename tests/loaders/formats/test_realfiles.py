@@ -181,7 +181,7 @@ def test_tsv_with_line_indexes_and_base64_images(cat, realfiles, caplog):
     lines = [line for path in (folder / "train.tsv", *others) for line in path.open()]
     cells = [line.rstrip("\n").split("\t") for line in lines]
     assert loaded(cat, images="bytes") == [
-        {"key": key, "cell": base64.b64decode(cell) if at < 3 else cell}
+        {"key": key, "cell": base64.b64decode(cell) if at < 3 else cell, "split": "train"}
         for at, (key, cell) in enumerate(cells)
     ]
     assert not caplog.messages

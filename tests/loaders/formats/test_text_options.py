@@ -181,6 +181,7 @@ def test_lines_that_may_be_no_rows_stay_with_a_warning(cat, caplog, suffix, gap)
         "totals": ("name|n\na|1\nb|2\nTotal|3\n", "line 4 looks like totals"),
         "sum": ("name|n\na|1\nb|2\n|3\n", "line 4 looks like totals"),
         "units": ("name|mass\n|kg\na|1\nb|2\n", "line 2 looks like units"),
+        "dashes": ("name|mass\n|-\na|1\nb|2\n", "line 2 looks like units"),
         "plain": ("How old are you?|n\n1|1\n2|2\n3|3\n", ""),
     }
     files = {f"{name}.{suffix}": text.replace("|", gap) for name, (text, _) in cases.items()}
