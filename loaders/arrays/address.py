@@ -158,6 +158,13 @@ class Ranges:
         """The values: one array if they are arrays of one shape, else a list."""
         return self._copy(self._starts[rows], self._ends[rows])
 
+    def end_to_end(self, rows: slice) -> tuple[_Array, list[int]]:
+        """Vectors as one array, with the length of each."""
+        starts, ends, dtype = self._starts[rows], self._ends[rows], self.form.dtype
+        _touch(starts[ends > starts])
+        joined = np.concatenate(list(map(_slice, map(slice, starts.tolist(), ends.tolist()))))
+        return joined.view(dtype), ((ends - starts) // dtype.itemsize).tolist()
+
     def views(self) -> list[memoryview]:
         """Each range where it lies."""
         spans = zip((self._starts + _BASE).tolist(), self.lengths.tolist(), strict=True)

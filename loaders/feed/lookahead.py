@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -53,7 +54,7 @@ class SharedRead:
         for name, column in self._columns.items():
             is_tensor = name in self._tensor_names
             if isinstance(column, Ranges):
-                pending.append((name, column.copy, is_tensor))
+                pending.append((name, _finisher(column, as_batches, is_tensor)))
                 pieces.append(spans)
             elif as_batches and isinstance(column, np.ndarray):
                 # Copies, so that a batch that is kept does not hold its neighbours.
@@ -68,11 +69,28 @@ class SharedRead:
                 return
             part = parts.popleft()
             try:
-                for name, copy, is_tensor in pending:
-                    part[name] = finish(copy(part[name]), is_tensor)
+                for name, finished in pending:
+                    part[name] = finished(part[name])
             except UNREADABLE:
                 return
             yield part
+
+
+def _finisher(column: Ranges, as_batches: bool, is_tensor: bool) -> Callable[[slice], Any]:
+    if not as_batches:
+        return column.copy
+    if column.form.kind == "array" and column.form.shape is None:
+        return partial(_vectors, column)
+    return lambda rows: collate.batched(column.copy(rows), is_tensor)
+
+
+def _vectors(column: Ranges, rows: slice) -> Any:
+    """What `batched` gives, with one conversion for all rows. They are views of one tensor."""
+    values, sizes = column.end_to_end(rows)
+    tensor = collate.to_tensor(values)
+    if len(set(sizes)) == 1:
+        return tensor.view(len(sizes), sizes[0])
+    return list(tensor.split_with_sizes(sizes))
 
 
 def _unchanged(column: Column, is_tensor: bool) -> Column:
