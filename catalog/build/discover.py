@@ -173,8 +173,7 @@ def _tables_or_loose(groups: Groups, options: Options, before: Collection[str]) 
     unnamed = [path for path in groups.get(None, ()) if _has_known_content(path)]
     unnamed += _misnamed([p for n, g in groups.items() if n for p in g], before)
     if not unnamed and arrays and is_last and (not name or len(loose) <= sum(map(len, arrays))):
-        sizes = [sum(map(_size, paths)) for paths in arrays]
-        return arrays[sizes.index(max(sizes))]
+        return max(arrays, key=_size)
     return unnamed or (loose if name else [])
 
 

@@ -29,6 +29,8 @@ class Facts:
     label_id: int | None = None
     given: Mapping[str, pa.Scalar] | None = None
     """By its layout. These outweigh what the path says."""
+    is_class: bool = False
+    """It is a folder whose name is no split's."""
 
 
 def infer(shards: list[Facts]) -> dict[str, pa.Array]:
@@ -96,6 +98,7 @@ def _splits(shards: list[Facts]) -> list[str | None]:
     sharded = [found[1] if (found := _SHARDED.fullmatch(name)) else None for name in names]
     if any(split_named(name) for name in sharded if name):
         return sharded
-    plain = ([folder for folder in _folders(shard) if "=" not in folder] for shard in shards)
+    above = (_folders(shard)[: -1 if shard.is_class else None] for shard in shards)
+    plain = ([folder for folder in folders if "=" not in folder] for folders in above)
     by_folder = [next(filter(None, map(split_named, folders)), None) for folders in plain]
     return by_folder if any(by_folder) else list(map(split_named, names))

@@ -23,9 +23,24 @@ def labels_of(folders: Collection[str]) -> dict[str, str]:
     return own | {folder: above[folder] for folder in classes} if is_nested else own
 
 
+def split_folders(folders: Collection[str]) -> set[str]:
+    """Those that are splits with no classes inside. Among `car` and `truck`, `train` is a class."""
+    by_parent: dict[str, list[str]] = {}
+    for folder in folders:
+        by_parent.setdefault(os.path.dirname(folder), []).append(folder)
+    found: set[str] = set()
+    for parent, some in by_parent.items():
+        names = list(map(os.path.basename, some))
+        one_word = [name for name in names if name.rstrip("0123456789-_").isalpha()]
+        if all(map(split_named, names)) or len(list(filter(split_named, one_word))) > 1:
+            is_in_split = os.path.basename(parent) in ("train", "validation", "val", "test")
+            found.update(f for f in some if split_named(os.path.basename(f)) and not is_in_split)
+    return found
+
+
 def label_ids(labels: Collection[str], root: str) -> dict[str, int]:
     """Numbers in the order of the names. One split, built alone, counts the others' classes too."""
-    names = {label for label in labels if label not in ("train", "validation", "val", "test")}
+    names = set(labels)
     if len(names) < 2 and not split_named(os.path.basename(root)):
         return {}
     if split_named(os.path.basename(root)):

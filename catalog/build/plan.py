@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from catalog.build import sidecars
 from catalog.build.inferred import Facts
-from catalog.build.labels import has_labels, label_ids
+from catalog.build.labels import has_labels, label_ids, split_folders
 from catalog.build.layouts.base import Listing
 from catalog.build.path_columns import Seen
 from catalog.build.request import Request, place_of, target_of
@@ -136,12 +136,19 @@ def _facts(dataset: Dataset, places: dict[str, Place], listings: list[Listing]) 
     given = {path: values for listing in listings for path, values in listing.values.items()}
     # A metadata file may give other labels.
     is_described = any(os.path.basename(p) in NAMES for each in listings for p in each.files)
-    classes = [p for p in places.values() if p.members and has_labels(p.format)]
-    labels = [place.label for place in classes if place.relative != "." and not is_described]
+    folders = {p.path: p for p in places.values() if p.members and has_labels(p.format)}
+    classes = {
+        path for path in folders.keys() - split_folders(folders) if folders[path].relative != "."
+    }
+    labels = [] if is_described else [folders[path].label for path in classes]
     ids = label_ids(labels, dataset.roots[dataset.name].path) if labels else {}
     return {
         shard: Facts(
-            place.relative, bool(place.members), ids.get(place.label), given.get(place.path)
+            place.relative,
+            bool(place.members),
+            ids.get(place.label) if place.path in classes else None,
+            given.get(place.path),
+            place.path in classes,
         )
         for shard, place in places.items()
     }

@@ -65,7 +65,9 @@ def build(db: Path, request: Request) -> BuildReport:
             request = request.pinned()
             for target in (*request.paths, *request.sidecars.values(), *request.files.values()):
                 if not storage.exists(target.base):
-                    raise ShardcatError(f"{target} does not exist. Check the path.")
+                    is_prefix = storage.exists(f"{target.base}.idx")  # As Megatron names a pair.
+                    remedy = f"Give {target}.bin." if is_prefix else "Check the path."
+                    raise ShardcatError(f"{target} does not exist. {remedy}")
             name = request.dataset_name
             with suppress(OSError):  # The commit reports a folder that cannot be made.
                 db.parent.mkdir(parents=True, exist_ok=True)

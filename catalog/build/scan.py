@@ -216,11 +216,12 @@ def _count_rows(task: ShardTask, scan: ShardScan) -> None:
             "Run `catalog drop` on its dataset and build it again."
         )
     leader = own if own in counts else next(iter(counts))
-    scan.rows = counts[leader]
+    scan.rows, is_table = counts[leader], formats.by_name(leader) in ("csv", "tsv")
     for path, rows in counts.items():
         if rows != scan.rows:
             raise ShardcatError(
-                f"{path} has {rows:,} rows but {leader} has {scan.rows:,}. Recompute the sidecar."
+                f"{path} has {rows:,} rows but {leader} has {scan.rows:,}. Recompute the sidecar"
+                + (", or fill in the table's empty lines, which are no rows." if is_table else ".")
             )
 
 

@@ -9,10 +9,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
+from catalog.build.inferred import Facts, infer
+from catalog.jobs.progress import log
 from loaders import formats
 from loaders.arrays.columns import Ints
-from loaders.errors import RowError, ShardcatError, unknown
+from loaders.errors import RowError, ShardcatError, listed, unknown
 from loaders.formats.base import Outputs, Subset
 from loaders.formats.compression import split_name
 from loaders.formats.loose.path_column import Finder, Named, values_in
@@ -110,10 +113,37 @@ def mirror_files(manifest: Manifest, parts: Sequence[str] | None) -> Outputs:
             files |= {path: partial(_write_checked, entry, w) for path, w in outputs.items()}
             if not part:
                 files |= _named_files(shard, subset, folders)
+    _warn_of_lost_values([subset for subsets in by_format.values() for subset in subsets])
     for format_name, subsets in by_format.items():
         if describe := formats.get(format_name).mirror_index:
             files |= describe(subsets)
     return files
+
+
+def _warn_of_lost_values(subsets: list[Subset]) -> None:
+    """Columns from a Delta log, a card or the list of classes, which the mirror's paths lack."""
+    known = [
+        (s, s.file.layout.extra["inferred"]) for s in subsets if "inferred" in s.file.layout.extra
+    ]
+    anew = infer(
+        [Facts(s.name.partition("/")[2], "folder" in s.file.layout.extra) for s, _ in known]
+    )
+    texts = {name: column.cast(pa.string()).to_pylist() for name, column in anew.items()}
+    lost = {
+        name
+        for at, (subset, values) in enumerate(known)
+        for name, value in values.items()
+        if name != "label_id" and len(subset.rows) and value != (name in texts and texts[name][at])
+    }
+    ids = {values["label_id"] for s, values in known if len(s.rows) and "label_id" in values}
+    if ids and (len(ids) == 1 or ids != set(map(str, range(len(ids))))):
+        lost.add("label_id")
+    if lost:
+        log.warning(
+            "The files do not hold %s, and a build of the mirror may give other values. "
+            "--as parquet keeps them.",
+            listed(sorted(lost)),
+        )
 
 
 def _named_files(shard: Shard, subset: Subset, folders: dict[str, str]) -> Outputs:

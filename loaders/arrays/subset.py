@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from loaders.arrays.columns import Ints
+from loaders.arrays.columns import Ints, is_list
 
 _SMALL_BYTES = 1 << 20
 _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
@@ -17,6 +17,35 @@ def taken(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
     columns = [_taken(column, rows) for column in batch.columns]
     fields = (f.with_type(column.type) for f, column in zip(batch.schema, columns, strict=True))
     return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields, batch.schema.metadata))
+
+
+def taken_as_is(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
+    """With repeats, and in the same types. Arrow cannot take from some, such as string views."""
+    try:
+        return batch.take(rows)
+    except pa.ArrowNotImplementedError:
+        columns = [
+            column.cast(without_views(column.type)).take(rows).cast(column.type)
+            for column in batch.columns
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """A type for the same values that has no string or binary views."""
+    if "_view" not in str(kind):
+        return kind
+
+    def plain(field: pa.Field) -> pa.Field:
+        return field.with_type(without_views(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(plain, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(plain(kind.key_field), plain(kind.item_field))
+    if is_list(kind):
+        return pa.large_list(plain(kind.value_field))
+    return _PLAIN.get(kind, kind)
 
 
 def _taken(column: pa.Array, rows: Ints) -> pa.Array:

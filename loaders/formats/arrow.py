@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import BinaryIO
 
@@ -129,6 +130,20 @@ def _mirror(subset: Subset) -> Outputs:
     return files
 
 
+def _mirror_splits(subsets: Sequence[Subset]) -> Outputs:
+    """The `dataset_dict.json` above the splits of a DatasetDict."""
+    splits: dict[tuple[str, str], dict[str, None]] = {}
+    for subset in subsets:
+        home, split = os.path.split(os.path.dirname(subset.name))
+        source = os.path.dirname(os.path.dirname(subset.file.path))
+        splits.setdefault((source, home), {})[split] = None
+    return {
+        f"{home}/dataset_dict.json": methodcaller("write_text", json.dumps({"splits": list(names)}))
+        for (source, home), names in splits.items()
+        if home and storage.exists(f"{source}/dataset_dict.json")
+    }
+
+
 def _write(subset: Subset, out: BinaryIO) -> None:
     reader = _reader(subset.file, compression.map_content(subset.file.path))
     new = pa.ipc.new_stream if isinstance(reader, pa.RecordBatchReader) else pa.ipc.new_file
@@ -156,4 +171,5 @@ FORMAT = Format(
     scan=scan,
     batches=batches,
     mirror=_mirror,
+    mirror_index=_mirror_splits,
 )

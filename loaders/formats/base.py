@@ -13,6 +13,7 @@ from loaders.arrays.address import Ranges
 from loaders.arrays.codes import ranks_among_equals
 from loaders.arrays.columns import Found, Ints
 from loaders.arrays.names import distinct
+from loaders.arrays.subset import taken_as_is
 from loaders.errors import ShardcatError
 from loaders.formats import compression
 from loaders.storage import Stamp
@@ -126,7 +127,7 @@ class Subset:
         start = 0
         for batch in self.read_all():
             first, end = self.rows.searchsorted([start, start + batch.num_rows])
-            yield batch.take(self.rows[first:end] - start)
+            yield taken_as_is(batch, self.rows[first:end] - start)
             start += batch.num_rows
 
     def records(self) -> Iterator[bytes]:

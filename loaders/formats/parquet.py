@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from loaders import settings, storage
 from loaders.arrays.columns import is_list
+from loaders.arrays.subset import without_views
 from loaders.formats import compression, ray_tensors
 from loaders.formats.base import (
     Chunk,
@@ -191,6 +192,8 @@ def _write(subset: Subset, out: BinaryIO) -> None:
         schema = parquet.schema_arrow
     if ray_tensors.are_in(schema):
         subset = replace(subset, read_all=partial(_stored_batches, subset.file))
+    # pyarrow cannot write views inside lists.
+    schema = pa.schema([f.with_type(without_views(f.type)) for f in schema], schema.metadata)
     with pq.ParquetWriter(out, schema, compression="zstd") as writer:
         held: list[pa.RecordBatch] = []
         for batch in subset.batches():

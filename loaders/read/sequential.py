@@ -12,6 +12,7 @@ from loaders.arrays.as_written import as_written
 from loaders.arrays.columns import Column, Found, Ints, as_list, stored_dtype
 from loaders.arrays.from_json import numeric_kind
 from loaders.arrays.gather import Gather
+from loaders.arrays.subset import taken_as_is
 from loaders.arrays.to_arrow import to_arrow
 from loaders.arrays.widen import HUGE, conform, from_python
 from loaders.formats.base import Fields, File
@@ -124,7 +125,7 @@ class _InHand:
             return self._request.parsed(records, repeat(self._file))
         if not self._as_arrow:
             return Gather([self._batch]).take(rows, None)
-        batch = self._batch if len(rows) == len(self._batch) else self._batch.take(rows)
+        batch = self._batch if len(rows) == len(self._batch) else taken_as_is(self._batch, rows)
         # Booleans and bfloat16 lie in their files in a form that means nothing to Arrow.
         odd = [field.name for field in batch.schema if stored_dtype(field) is not None]
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))

@@ -1,6 +1,15 @@
 """Folders that other tools write, in which not every file is a shard."""
 
-from catalog.build.layouts import delta, dolma, huggingface, img2dataset, mds, token_indexes, unread
+from catalog.build.layouts import (
+    card,
+    delta,
+    dolma,
+    huggingface,
+    img2dataset,
+    mds,
+    token_indexes,
+    unread,
+)
 from catalog.build.layouts.base import Layout
 
 LAYOUTS: tuple[Layout, ...] = (
@@ -11,5 +20,6 @@ LAYOUTS: tuple[Layout, ...] = (
     dolma.apply,
     token_indexes.apply,
     mds.apply,
+    card.apply,
 )
 """Each sees the files that those before it have left."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 
 import pyarrow as pa
 
@@ -18,9 +19,13 @@ def apply(listing: Listing) -> None:
     for folder, paths in listing.by_folder(".arrow").items():
         if listing.has(folder, "state.json") and (saved := _saved_files(folder)):
             stale = set(paths).difference(saved)
-            if listing.has(parent := os.path.dirname(folder), "dataset_dict.json"):
-                split = {"split": pa.scalar(os.path.basename(folder))}
-                listing.values |= dict.fromkeys(saved, split) if parent >= listing.base else {}
+            parent, name = os.path.split(folder)
+            if parent >= listing.base and listing.has(parent, "dataset_dict.json"):
+                if name not in (_splits(parent) or [name]):
+                    listing.drop(paths, "a split of an earlier save")
+                    listing.decided.append(folder)
+                    continue
+                listing.values |= {path: {"split": pa.scalar(name)} for path in saved}
             if lost := [path for path in saved if not listing.has(*os.path.split(path))]:
                 raise ShardcatError(f"{lost[0]} is missing, but state.json lists it. Restore it.")
         elif listing.has(folder, "dataset_info.json"):
@@ -31,6 +36,12 @@ def apply(listing: Listing) -> None:
             listing.note = "Hugging Face dataset"
             listing.drop(stale, "left by `map`, `shuffle` or an earlier save")
             listing.decided += stale
+
+
+def _splits(folder: str) -> list[str] | None:
+    with storage.open_file(f"{folder}/dataset_dict.json") as file, suppress(ValueError, KeyError):
+        return list(json.load(file)["splits"])
+    return None
 
 
 def _saved_files(folder: str) -> list[str] | None:

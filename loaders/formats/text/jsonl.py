@@ -100,7 +100,8 @@ def _refusal(file: File, where: str, text: bytes, error: Exception) -> ShardcatE
         return not_utf8(file, where)
     why = reason(error)
     if isinstance(error, json.JSONDecodeError):
-        why = f"{error.msg} at character {error.pos + 1} of {text[:40].decode(errors='replace')!r}"
+        start = text[:40].decode(errors="replace")
+        why = f"{error.msg.removesuffix(' at')} at character {error.pos + 1} of {start!r}"
     return file.bad(
         f"{where} is not JSON ({why})",
         "Repair it: each line must hold one whole value, with no comment or trailing comma.",
@@ -151,7 +152,10 @@ def _is_document(file: File, head: list[bytes]) -> bool:
             return True
         return all(type(item) is dict for item in items)
     is_next_object = head[1].startswith(b"{") and not head[0].rstrip().endswith(b"[")
-    if _container(head[0]) is not None or (start == b"{" and is_next_object):
+    is_prose = start == b"[" and re.match(
+        rb'\s*\[[^\s{\["\]][^,]*\] *\w', head[0]
+    )  # "[INFO] start"
+    if _container(head[0]) is not None or is_prose or (start == b"{" and is_next_object):
         return False
     # In a document, only the last member of an array can be whole, and a bracket follows it.
     following = zip(head[1:], [*head[2:], b""], strict=True)

@@ -178,3 +178,9 @@ def test_a_users_own_view_of_that_name_stays(cat):
     assert fetch(cat, "FROM bad_rows") == [("mine",)]
     assert column(cat, "SELECT rows FROM datasets") == [3]
     assert ("left out", "3 bad rows, in the table _index.bad_rows") in report.understood
+
+
+def test_a_log_line_at_the_top_is_one_bad_row(cat):
+    write_bytes("s.jsonl", b'[INFO] start\n{"n": 1}\n{"n": 2}\n')
+    cat.build("s.jsonl", skip_bad_rows=True)
+    assert rows_of(cat) == [{"n": 1}, {"n": 2}]

@@ -177,3 +177,33 @@ def test_tokens_and_domain_from_fields_of_a_struct(cat):
     assert fetch(cat, sql) == [(7, "a"), (None, "b"), (None, None)]
     with pytest.raises(ShardcatError, match="site"):
         cat.build("d", domain="meta.sight")
+
+
+def test_a_class_may_be_named_like_a_split(cat):
+    write_images("train/car/0.png", "train/train/0.png", "train/truck/0.png", "val/train/0.png")
+    cat.build("data")
+    cat.build("data/train", name="alone")
+    sql = "SELECT dataset, split, label_id FROM samples WHERE label = 'train' ORDER BY ALL"
+    assert fetch(cat, sql) == [("alone", None, 1), ("data", "train", 1), ("data", "validation", 1)]
+
+
+def test_a_card_says_which_files_are_which_split(cat, caplog):
+    card = """---
+configs:
+- config_name: en
+  data_files:
+  - {split: train, path: a.parquet}
+  - {split: test, path: [train_*.parquet]}
+- {config_name: de, data_dir: de, data_files: "**"}
+---
+"""
+    splits = {"a": "train", "train_holdout": "test", "old/train_1": None, "de/x/test": "train"}
+    write_bytes("hub/README.md", card.encode())
+    for name in splits:
+        write_parquet(f"hub/{name}.parquet", {"name": [name]})
+    cat.build("hub")
+    assert {row["name"]: row["split"] for row in rows_of(cat)} == splits
+    assert "the configs de, en" in caplog.text or "the configs en, de" in caplog.text
+
+    cat.export(cat.manifest("SELECT sample_id FROM samples", "m"), "out", as_="mirror")
+    assert "The files do not hold split" in caplog.text

@@ -380,3 +380,19 @@ def test_webdataset_reads_tars(cat, pictures):
     assert [(s["json"]["n"], s["txt"]) for s in samples] == [(1, "hi"), (1, "hi"), (3, "hi")]
     assert np.array_equal(samples[2]["image.png"], pixels(3))
     assert samples[2]["ids.npy"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_a_mirror_of_string_views_has_none_of_the_other_rows(cat, write):
+    texts = [f"a text too long for its view, {n}" for n in range(4)]
+    nested = pa.array(
+        [[{"text": t}] for t in texts], pa.list_(pa.struct({"text": pa.string_view()}))
+    )
+    columns = {"text": pa.array(texts, pa.string_view())}
+    write("data/s", pa.table(columns | {"nested": nested} if write is write_arrow else columns))
+    cat.build("data")
+    cat.export(cat.manifest(SOME, "some.manifest"), "out", as_="mirror")
+
+    (copy := Catalog("copy.duckdb")).build("out/data")
+    assert rows_of(copy) == rows_of(cat, SOME)
+    assert texts[0].encode() not in Path("out/data/s").read_bytes()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 from catalog import Catalog
@@ -121,3 +122,10 @@ def test_npy_field_names_in_any_script(cat):
         np.save("data/a.npy", np.array([(1, 2, 3)], [("温度", "i4"), ("é\\n", "f4"), ("🙂", "u1")]))
     cat.build("data")
     assert rows_of(cat) == [{"温度": 1, "é\\n": 2, "🙂": 3}]
+
+
+def test_of_two_kinds_of_arrays_the_larger_is_the_data(cat):
+    Path("d").mkdir()
+    np.savez("d/a long name for a small file.npz", x=np.zeros(2))
+    safetensors.numpy.save_file({"x": np.zeros(5000)}, "d/b.safetensors")
+    assert cat.build("d").rows == 5000
