@@ -9,7 +9,8 @@ import sys
 from benchmarks.harness import CORES, HOME, on_cores
 
 NAMES = (
-    *("getitems", "text", "tokens", "megatron", "mds", "tiles", "protein", "cold", "release"),
+    *("getitems", "text", "tokens", "megatron", "mds", "tiles", "photos", "sound"),
+    *("protein", "cold", "release"),
     *("shards", "many_datasets", "selecting", "selecting_large", "mix_large"),
     *("ordering", "inspecting", "remote", "latency", "cache", "many_shards", "many_tars", "mixing"),
 )

@@ -1,7 +1,13 @@
 """The corpora that several benchmarks read. Each is kept by name, so it has one definition."""
 
+import io
+import os
+import tarfile
 from functools import partial
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from benchmarks.harness import prepared
 from examples.synthetic import write_text, write_tiles, write_tokens, write_web
@@ -21,3 +27,30 @@ def web_corpus() -> Path:
 
 def token_corpus() -> Path:
     return prepared("tokens", partial(write_tokens, shards=20, rows=8000))
+
+
+def photo_corpus() -> Path:
+    """$SHARDCAT_BENCH_PHOTOS is a folder of tars of `jpg` and `cls`. Else they are made up."""
+    return Path(os.environ.get("SHARDCAT_BENCH_PHOTOS") or prepared("photos", _write_photos))
+
+
+def _write_photos(folder: Path) -> None:
+    """500 x 375 or upright, with detail at every scale. Half have subsampled colour."""
+    folder.mkdir()
+    rng, jpegs = np.random.default_rng(0), []
+    for number in range(200):
+        size = (500, 375) if number % 4 else (375, 500)
+        layers = (
+            Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)).resize(size)
+            for side in (4, 16, 64, 256)
+        )
+        pixels = np.average([np.asarray(layer) for layer in layers], 0, (4, 3, 2, 1))
+        image = Image.fromarray(pixels.astype(np.uint8))
+        image.save(out := io.BytesIO(), "JPEG", quality=95, subsampling=2 * (number % 2))
+        jpegs.append(out.getvalue())
+    for shard in range(8):
+        with tarfile.open(folder / f"{shard}.tar", "w") as tar:
+            for row in range(1000):
+                for end, content in ("cls", b"%d" % row), ("jpg", jpegs[rng.integers(200)]):
+                    (member := tarfile.TarInfo(f"{shard}_{row}.{end}")).size = len(content)
+                    tar.addfile(member, io.BytesIO(content))

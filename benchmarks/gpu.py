@@ -1,6 +1,8 @@
-"""Train ResNet-50 and ViT-S in bf16 from tiles on four cores, beside a batch already on the card.
+"""Train ResNet-50 and ViT-S in bf16 on four cores, beside a batch already on the card.
 
-It needs a GPU and torchvision, so `make bench` leaves it out: `python -m benchmarks.gpu`.
+The images are tiles as they are, and random crops of photos.
+It needs a GPU, torchvision and torchcodec, so `make bench` leaves it out:
+`python -m benchmarks.gpu`.
 """
 
 import os
@@ -13,9 +15,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.corpora import tile_corpus
+from benchmarks.corpora import photo_corpus, tile_corpus
 from benchmarks.harness import all_rows, compare, drain, race, require
-from loaders import Loader, ManifestDataset
+from loaders import Image, Loader, ManifestDataset
 from loaders.media.images import decode_with_pillow
 
 BATCH, STEPS, CORES = 256, 60, 4
@@ -74,17 +76,22 @@ def main() -> None:
     ready, decoded = next(iter(loader())), next(iter(loader(decode="gpu")))
     require(bool((ready["jpg"].float() - decoded["jpg"]).abs().mean() < 4), "both decoders agree")
     tars = Tars(sorted(map(str, corpus.rglob("*.tar"))))
+    crop = {"jpg": Image(224, crop="random", flip=0.5)}
+    photos = ManifestDataset(all_rows("gpu_photos", photo_corpus()), columns=["jpg"], decoders=crop)
+    crops = partial(Loader, photos, BATCH, shuffle=True, drop_last=True, device="cuda")
     print(torch.cuda.get_device_name())
 
     def feeds() -> dict[str, Iterable[Any]]:
         return {
             "shardcat": loader().endless(),
             "decode=gpu": loader(decode="gpu").endless(),
+            "crops": crops().endless(),
+            "crops, decode=gpu": crops(decode="gpu").endless(),
             "tarfile and Pillow": DataLoader(tars, BATCH, num_workers=CORES, pin_memory=True),
         }
 
     rates = race({side: drain(batches, STEPS, BATCH) for side, batches in feeds().items()}, 3)
-    for side in ("shardcat", "decode=gpu"):
+    for side in list(rates)[:-1]:
         compare(f"no model, {side}", rates, "tarfile and Pillow", None, ours=side)
     for name, network in (
         ("ResNet-50", models.resnet50()),

@@ -146,6 +146,7 @@ class Catalog:
         tokenizer: str | None = None,
         hash: str | None = None,
         image_info: str | None = None,
+        media_info: str | None = None,
         function: str | Callable[..., Any] | None = None,
         join: PathLike | None = None,
         on: str | None = None,
@@ -326,12 +327,14 @@ class Catalog:
         output: PathLike,
         gallery: int = 12,
         seed: int = 0,
+        in_order: bool = False,
     ) -> None:
         """Write one HTML page on the catalog, or on a manifest beside its corpus."""
         from catalog.report.page import write_report
 
         opened = None if manifest is None else Manifest(manifest)
-        write_report(self.path, opened, urls.absolute(output), gallery, operator.index(seed))
+        draw = None if in_order else operator.index(seed)
+        write_report(self.path, opened, urls.absolute(output), gallery, draw)
 
     def trace(
         self,

@@ -13,16 +13,22 @@ from loaders.errors import ShardcatError
 if TYPE_CHECKING:
     from loaders.collate import TrimPadding
     from loaders.dataset import ManifestDataset
+    from loaders.decoded import decode
     from loaders.loader import Loader
+    from loaders.media.audio import Audio
+    from loaders.media.image.options import Image
+    from loaders.media.video import Video
     from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards, Stream
     from loaders.read.references import Pick
     from loaders.sampler import BatchSampler
 
 __all__ = [
+    "Audio",
     "BatchSampler",
     "Blocks",
     "ByLength",
     "GroupBy",
+    "Image",
     "Loader",
     "ManifestDataset",
     "Pack",
@@ -31,15 +37,21 @@ __all__ = [
     "Shards",
     "Stream",
     "TrimPadding",
+    "Video",
+    "decode",
 ]
 
 # Imported on first use: `catalog` needs this package's formats, and must not wait for torch.
 _HOMES = {
+    "Audio": "media.audio",
+    "Image": "media.image.options",
+    "Video": "media.video",
     "BatchSampler": "sampler",
     "Loader": "loader",
     "ManifestDataset": "dataset",
     "Pick": "read.references",
     "TrimPadding": "collate",
+    "decode": "decoded",
 } | dict.fromkeys(("Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream"), "order.rules")
 
 

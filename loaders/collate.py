@@ -12,6 +12,7 @@ from loaders.arrays.columns import (
     Array,
     Column,
     Columns,
+    Several,
     as_list,
     common_dtype,
     holds,
@@ -88,10 +89,14 @@ def batched(column: Column, is_tensor: bool) -> Any:
     """Numbers and same-shaped tensors as one tensor, and the rest as a list."""
     if isinstance(column, np.ndarray):
         return to_tensor(column)
+    if type(column) is Several:
+        return [batched(view, is_tensor) for view in column]
     if column and type(column[0]) is np.ndarray and set(map(type, column)) == {np.ndarray}:
         dtype = common_dtype([array[None] for array in column])
         if dtype is not None:
             return to_tensor(np.stack(column, dtype=dtype))
+    if column and type(column[0]) is torch.Tensor:
+        return collate(column)
     return to_values(column, is_tensor)
 
 
@@ -111,6 +116,8 @@ def collate(items: Sequence[Any], stored: Column | Columns | None = None) -> Any
         }
     if kinds == {tuple} and len(set(map(len, items))) == 1:
         return tuple(collate(part) for part in zip(*items, strict=True))
+    if type(stored) is Several and kinds == {list} and len(set(map(len, items))) == 1:
+        return [collate(view) for view in zip(*items, strict=True)]
     if kinds <= {int, float, bool}:
         return _numbers(list(items), stored)
     if all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):

@@ -1,21 +1,27 @@
 """A manifest as a map-style torch Dataset."""
 
+import logging
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from loaders import collate
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.media.images import Images, Mode
+from loaders.media.table import Decoders, codecs_for
 from loaders.read.copies.stretch import within
+from loaders.read.decoding import Codecs
 from loaders.read.handle import Handle
 from loaders.read.options import ReadOptions
 from loaders.read.references import Pick, picks_key
+
+_MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentation|depth|annotation|label)(?![a-z])")
 
 
 class Indices(list[int]):
@@ -31,8 +37,10 @@ class ManifestDataset(Dataset[Any]):
 
     A row is a dict of `sample_id`, the shard's columns and the manifest's. `columns` narrows what
     is read. `images` is "pil", "tensor" (uint8, CHW) or "bytes"; `image_size`, a side or (height,
-    width), scales them to cover that size and crops the centre. `transform` is applied to each
-    row. `refs` picks among lists of references. `roots` says where data has moved, by dataset name.
+    width), scales them to cover that size and crops the centre. `decoders` gives columns an
+    `Image`, `Audio`, `Video` or function instead: `Image` is faster than `image_size`.
+    `transform` is then applied to each row. `refs` picks among lists of references. `roots` says
+    where data has moved, by dataset name.
     """
 
     def __init__(
@@ -42,6 +50,7 @@ class ManifestDataset(Dataset[Any]):
         columns: Sequence[str] | None = None,
         images: Mode = "pil",
         image_size: int | tuple[int, int] | None = None,
+        decoders: Decoders | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         refs: Mapping[str, Pick] | None = None,
         roots: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -52,10 +61,14 @@ class ManifestDataset(Dataset[Any]):
         names = (
             (columns,) if isinstance(columns, str) else None if columns is None else tuple(columns)
         )
-        options = ReadOptions(names, _images(images, image_size), dict(refs or {}), collate.to_rows)
+        by_kind, codecs = _images(images, image_size), Codecs(codecs_for(decoders))
+        options = ReadOptions(names, by_kind, dict(refs or {}), collate.to_rows, codecs)
         self.set_epoch(0)
+        self._may_repeat_draws = any(codec.is_random for codec in codecs.by_key.values())
         manifest = Manifest(path, roots)
         self._length, self._handle = len(manifest), Handle(manifest, options)
+        if images != "bytes":
+            _warn_of_masks(self._handle.reader.image_names)
 
     def __len__(self) -> int:
         return self._length
@@ -83,6 +96,7 @@ class ManifestDataset(Dataset[Any]):
             with within(indices.stretch):
                 columns = rows.read(positions, indices.key)
         else:
+            self._warn_of_repeats(len(positions))
             columns = rows.read(positions, self._key)
         if isinstance(indices, Indices) and indices.is_padding is not None:
             columns["is_padding"] = np.full(len(positions), indices.is_padding)
@@ -90,8 +104,18 @@ class ManifestDataset(Dataset[Any]):
         return collate.transformed(items, self.transform)
 
     def set_epoch(self, epoch: int) -> None:
-        """Redraw random picks of references. A Loader or a BatchSampler has no need of this."""
-        self._key = picks_key(0, operator.index(epoch))
+        """Redraw random crops and picks. A Loader or a BatchSampler has no need of this."""
+        self._key, self._may_repeat_draws = picks_key(0, operator.index(epoch)), False
+
+    def _warn_of_repeats(self, rows: int) -> None:
+        """Once, and not for a look at one row."""
+        worker = get_worker_info()
+        if self._may_repeat_draws and rows > 1 and not (worker and worker.id):
+            self._may_repeat_draws = False
+            logging.getLogger("shardcat").warning(
+                "The random crops, flips or clips of decoders= will be the same in every epoch. "
+                "Use loaders.Loader or loaders.BatchSampler, or call dataset.set_epoch(epoch)."
+            )
 
     def __repr__(self) -> str:
         if not hasattr(self, "_handle"):  # A traceback from __init__ may print its locals.
@@ -104,6 +128,16 @@ def handle_of(dataset: ManifestDataset) -> Handle:
     if not isinstance(dataset, ManifestDataset):
         raise UsageError(f"dataset is a {type(dataset).__name__}. Give a ManifestDataset.")
     return dataset._handle
+
+
+def _warn_of_masks(names: Iterable[str]) -> None:
+    for name in sorted(filter(_MASK.search, names)):
+        logging.getLogger("shardcat").warning(
+            "%r is decoded as an RGB picture, which loses the values of a mask or depth map. To "
+            "keep them, pass decoders={%r: loaders.Image(mode=None)}; Image() says that it is none.",
+            name,
+            name,
+        )
 
 
 def _images(images: Mode, image_size: int | tuple[int, int] | None) -> Images:

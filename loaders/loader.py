@@ -16,14 +16,16 @@ from loaders.errors import ShardcatError, UsageError
 from loaders.feed.bad_rows import BadRows
 from loaders.feed.batches import BatchMaker
 from loaders.feed.cursor import Cursor
-from loaders.feed.device import Delivery, checked_device, moved, pinned_bytes
+from loaders.feed.device import Delivery, Mover, checked_device, pinned_bytes
 from loaders.feed.filler import Filler
-from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs
+from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs, leaving_jpegs
 from loaders.feed.prefetch import prefetched
 from loaders.feed.processes import Processes
 from loaders.feed.threads import Ahead, InCaller, Threads, Workers, results_of
+from loaders.media.images import Images
 from loaders.order.plan import Step
 from loaders.order.rules import Batching, Shuffle
+from loaders.read.decoding import Codecs
 from loaders.read.handle import Handle
 from loaders.settings import cores
 from loaders.units import whole_number
@@ -72,9 +74,10 @@ class Loader:
         )
         self._num_workers = whole_number("num_workers", num_workers, 0)
         self._collate_fn, self._replace = collate_fn, on_error == "replace"
-        self._device = None if device is None else checked_device(device)
-        self._to_gpu = self._device is not None and self._device.type == "cuda"
+        target = None if device is None else checked_device(device)
+        self._to_gpu = target is not None and target.type == "cuda"
         self._jpegs = None if decode == "cpu" else self._jpeg_stage(decode)
+        self._mover = None if target is None else Mover(target, self._jpegs)
         self._bad = BadRows(handle_of(dataset).path, error_log, max_error_rate)
         self._counts = dict.fromkeys(("rows", "batches", "cache_hits", "cache_misses"), 0)
         self._seconds = self._waited = 0.0
@@ -116,11 +119,16 @@ class Loader:
     def stats(self) -> dict[str, float]:
         """This rank's totals. `wait_share` is the part of the time spent waiting for a batch."""
         seconds = self._seconds or 1.0
-        return self._counts | {
-            "rows_per_second": self._counts["rows"] / seconds,
-            "wait_share": self._waited / seconds,
-            "replaced_rows": self._bad.replaced,
-        }
+        fallbacks = {"gpu_fallbacks": self._jpegs.fallbacks} if self._jpegs else {}
+        return (
+            self._counts
+            | fallbacks
+            | {
+                "rows_per_second": self._counts["rows"] / seconds,
+                "wait_share": self._waited / seconds,
+                "replaced_rows": self._bad.replaced,
+            }
+        )
 
     def close(self) -> None:
         """Stop the worker processes now, rather than when the loader is dropped."""
@@ -146,25 +154,32 @@ class Loader:
         handle = handle_of(self.dataset)
         if decode != "gpu":
             raise UsageError(f"decode is {decode!r}. Choose 'cpu' or 'gpu'.")
-        sees_rows = self.dataset.transform or self._collate_fn or handle.reader.follows_references
-        if sees_rows or handle.options.images.mode != "tensor":
+        codecs, rows = handle.reader.codecs, handle.reader
+        sees_rows = self.dataset.transform or self._collate_fn or rows.follows_references
+        has_images = handle.options.images.mode == "tensor" or any(
+            leaving_jpegs(codec) is not codec for codec in codecs
+        )
+        if sees_rows or not has_images or any(codec.runs_python for codec in codecs):
             raise UsageError(
-                "decode='gpu' decodes whole batches, so it needs images='tensor', and no "
-                "transform, collate_fn or references. Augment the batch in the training loop."
+                "decode='gpu' decodes whole batches, so it needs images='tensor' or an RGB Image "
+                "in decoders=, and no transform, collate_fn, references or decoding function. "
+                "Augment the batch in the training loop."
             )
         if not self._to_gpu:
             raise UsageError("decode='gpu' needs a GPU. Pass device='cuda'.")
-        return JpegStage(handle.options.images.size)
+        return JpegStage()
 
     def _for_device(self, allocate: Allocate) -> Handle:
         """The dataset's rows, with images in the form that reaches the device soonest."""
         handle = handle_of(self.dataset)
-        images = handle.options.images
-        if self._jpegs:
-            images = LeaveJpegs("tensor", images.size)
-        elif images.mode == "tensor" and not (self.dataset.transform or self._collate_fn):
-            images = replace(images, allocate=allocate)
-        return handle.with_options(replace(handle.options, images=images))
+        images, codecs = handle.options.images, handle.options.codecs
+        is_final = not (self.dataset.transform or self._collate_fn)
+        if images.mode == "tensor" and is_final:
+            images = (LeaveJpegs if self._jpegs else Images)("tensor", images.size, allocate)
+        if codecs.by_key and is_final:
+            by_key = {k: leaving_jpegs(c) if self._jpegs else c for k, c in codecs.by_key.items()}
+            codecs = Codecs(by_key, allocate)
+        return handle.with_options(replace(handle.options, images=images, codecs=codecs))
 
     def _current_workers(self) -> Workers:
         """The workers, made anew only if the ranks or the transform have changed."""
@@ -191,9 +206,8 @@ class Loader:
         self._pass = this_pass = object()
         asked = handed = time.perf_counter()
         with closing(self._made(cursor.steps(endless), endless)) as made:
-            for step, result in (
-                made if self._device is None else moved(made, self._device, self._jpegs)
-            ):
+            borrowed = bool(self.dataset.transform or self._collate_fn) and not self._num_workers
+            for step, result in self._mover(made, borrowed) if self._mover else made:
                 if result.error is not None:
                     raise result.error
                 rows = step.documents.sequences if step.documents else len(step.positions)

@@ -34,6 +34,7 @@ class Limit:
 LINE = Limit("SHARDCAT_MAX_LINE", 256 << 20, "bytes")
 NESTING = Limit("SHARDCAT_MAX_NESTING", 200, "levels")
 PIXELS = Limit("SHARDCAT_MAX_PIXELS", 178_956_970, "pixels")
+SAMPLES = Limit("SHARDCAT_MAX_SAMPLES", 1 << 29, "samples")
 DECOMPRESSED = Limit("SHARDCAT_MAX_DECOMPRESSED", 1 << 40, "bytes")
 EXPANSION = Limit("SHARDCAT_MAX_EXPANSION", 500, "times its compressed size")
 COLUMNS = Limit("SHARDCAT_MAX_COLUMNS", 4096, "columns")

@@ -17,8 +17,11 @@ from loaders.units import plural, show_size
 @click.option("-o", "--output", metavar="F.html", required=True, help="The page to write.")
 @click.option("--gallery", default=12, show_default=True, metavar="N", help="Rows to show.")
 @click.option("--seed", default=0, show_default=True, help="For the draw of those rows.")
+@click.option("--in-order", is_flag=True, help="Show the manifest's first rows instead.")
 @options.db
-def report(catalog: Catalog, manifest: str | None, output: str, gallery: int, seed: int) -> None:
+def report(
+    catalog: Catalog, manifest: str | None, output: str, gallery: int, seed: int, in_order: bool
+) -> None:
     """Write one HTML page on the catalog, or on a manifest beside its corpus.
 
     \b
@@ -26,7 +29,7 @@ def report(catalog: Catalog, manifest: str | None, output: str, gallery: int, se
       catalog report -o corpus.html
       catalog report train.manifest -o train.html
     """
-    catalog.report(manifest, output=output, gallery=gallery, seed=seed)
+    catalog.report(manifest, output=output, gallery=gallery, seed=seed, in_order=in_order)
     say(f"Wrote {output}")
 
 

@@ -2,24 +2,27 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from loaders.arrays.columns import BFLOAT16, as_list
+from loaders.arrays.columns import BFLOAT16, Columns, as_list, is_list
 from loaders.errors import RowError, ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.media.images import decode_with_pillow
-from loaders.media.sniff import is_image
+from loaders.media.sniff import is_image, sound_type
 from loaders.order.permutation import key_from, permute
 from loaders.read.copies.stretch import UNCACHED, within
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.options import ReadOptions
+from loaders.read.references import Pick
 
 _THUMBNAIL = (320, 320)
 _MOST_IMAGES = 4
+_MOST_REFERENCES = 3
+_SOUND_BYTES = 1 << 20
 _MOST_FIELDS = 12
 _FIELD_LETTERS = 60
 _PASSAGE_LETTERS = 420
@@ -31,13 +34,35 @@ class Card:
     shard: str
     place: str
     images: list[tuple[str, str]] = field(default_factory=list)
-    """Each with its column's name, as are `passages` and `fields`."""
+    """Each with its column's name, as are `sounds`, `passages` and `fields`."""
+    sounds: list[tuple[str, str]] = field(default_factory=list)
     passages: list[tuple[str, str]] = field(default_factory=list)
     fields: list[tuple[str, str]] = field(default_factory=list)
     problem: str = ""
+    referenced: list["Card"] = field(default_factory=list)
+    """Their `place` is the name of the reference."""
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if isinstance(value, dict) and value.keys() <= row.keys():
+                continue  # A JSON member whose fields are all columns too.
+            try:
+                self.add(name, value)
+            except RowError as error:
+                self.problem = f"{name} cannot be shown: {error}."
+
+    def add_referenced(self, name: str, rows: Any) -> None:
+        for row in rows if isinstance(rows, list) else [rows]:
+            if row is not None:
+                self.referenced.append(card := Card("", name))
+                card.add_row(row)
 
     def add(self, name: str, value: Any) -> None:
-        if is_image(value):
+        content = value.get("bytes") if isinstance(value, dict) else value
+        if isinstance(content, bytes) and (kind := sound_type(content)):
+            # A player stops where a longer clip is cut.
+            self.sounds.append((name, _url(kind, content[:_SOUND_BYTES])))
+        elif is_image(value):
             images = (value if isinstance(value, list) else [value])[:_MOST_IMAGES]
             self.images += [(name, _thumbnail(data)) for data in images if isinstance(data, bytes)]
         elif isinstance(value, str) and (len(value) > _FIELD_LETTERS or name in _PASSAGES):
@@ -46,38 +71,50 @@ class Card:
             self.fields.append((name, _cut(_spelled(value), _FIELD_LETTERS)))
 
 
-def draw_cards(manifest: Manifest, count: int, seed: int) -> list[Card]:
-    """`count` rows, drawn by `seed`. One that cannot be read says why."""
+def draw_cards(manifest: Manifest, count: int, seed: int | None) -> list[Card]:
+    """`count` rows, drawn by `seed`, or else the first. One that cannot be read says why."""
     if not count:
         return []
-    size, key = np.array([len(manifest)]), np.array([key_from("gallery", seed)], np.uint64)
-    positions = permute(np.arange(min(count, len(manifest))), size, key)
-    rows, at = ManifestReader(manifest, ReadOptions()), manifest.locate(positions)
+    positions = np.arange(min(count, len(manifest)))
+    if seed is not None:
+        key = np.array([key_from("gallery", seed)], np.uint64)
+        positions = permute(positions, np.array([len(manifest)]), key)
+    refs = manifest.header.refs
+    picks = {
+        ref: Pick(_MOST_REFERENCES) for ref in refs if is_list(manifest.schema.field(ref).type)
+    }
+    rows = ManifestReader(manifest, ReadOptions(picks=picks, as_rows=_as_rows))
+    at = manifest.locate(positions)
     cards = []
     for number, shard in enumerate(manifest.shards.take(at.shards).to_pylist()):
         card = Card(shard["shard"], f"{shard['dataset']} · row {at.rows[number]:,}")
         try:
             with within(UNCACHED):  # A few rows are not worth a copy of the rest.
                 columns = rows.read(positions[number : number + 1])
-            for name, column in columns.items():
-                value = as_list(column)[0]
-                if isinstance(value, dict) and value.keys() <= columns.keys():
-                    continue  # A JSON member whose fields are all columns too.
-                try:
-                    card.add(name, value)
-                except RowError as error:
-                    card.problem = f"{name} cannot be shown: {error}."
+            (row,) = _as_rows(columns, ())
+            card.add_row({name: value for name, value in row.items() if name not in refs})
+            for ref in refs:
+                card.add_referenced(ref, row[ref])
         except ShardcatError as error:
             card.problem = str(error)
         cards.append(card)
     return cards
 
 
+def _as_rows(columns: Columns, tensor_names: Container[str]) -> list[dict[str, Any]]:
+    values = zip(*map(as_list, columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in values]
+
+
 def _thumbnail(data: bytes) -> str:
     image, jpeg = decode_with_pillow(data), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(jpeg, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    return _url("image/jpeg", jpeg.getvalue())
+
+
+def _url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def _spelled(value: Any) -> str:

@@ -26,7 +26,12 @@ _MOST_PANELS = 6
 _MOST_ORDERS = 3
 
 
-def write_report(db: Path, manifest: Manifest | None, output: str, cards: int, seed: int) -> None:
+def write_report(
+    db: Path, manifest: Manifest | None, output: str, cards: int, seed: int | None
+) -> None:
+    """With no `seed`, the gallery has the manifest's first rows."""
+    if seed is None and manifest is None:
+        raise UsageError("--in-order follows a manifest's order. Give a manifest.")
     whole_number("--gallery", cards, 0)
     if not output.lower().endswith((".html", ".htm")):
         raise UsageError(f"-o is {output}. A report is a web page: end its name in .html.")
@@ -34,7 +39,7 @@ def write_report(db: Path, manifest: Manifest | None, output: str, cards: int, s
         with workspace(db, required=manifest is None) as space:
             if manifest is None:
                 page = _corpus_page(space) | {"title": db.name}
-                manifest = _some_rows(space, Path(scratch, "gallery"), cards, seed)
+                manifest = _some_rows(space, Path(scratch, "gallery"), cards, seed or 0)
             else:
                 page = _manifest_page(space, manifest) | {"title": os.path.basename(manifest.path)}
         page |= {"cards": gallery.draw_cards(manifest, cards, seed), "seed": seed}

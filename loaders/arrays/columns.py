@@ -29,6 +29,10 @@ Allocate: TypeAlias = Callable[[tuple[int, ...]], Array]
 """Gives bytes in this shape, to be filled."""
 
 
+class Several(list[Any]):
+    """A column whose rows are each a list of views. Its items are the columns of those views."""
+
+
 def reused_bytes(shape: tuple[int, ...]) -> Array:
     """Room for a batch, from Arrow's pool. malloc would give new pages, to be faulted in again."""
     return np.ndarray(shape, np.uint8, pa.allocate_buffer(math.prod(shape)))
@@ -96,6 +100,16 @@ def without_bfloat16(value: Any) -> Any:
     return value
 
 
+def for_torch(value: Any) -> Any:
+    """An array from elsewhere as one that a tensor can share, or else as a list."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "biufc":
+        return value.tolist()
+    is_fit = value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0
+    return value if is_fit else value.astype(value.dtype.newbyteorder("="), order="C")
+
+
 def holds(dtype: np.dtype[Any], value: int) -> bool:
     """Whether an integer dtype has room for the value."""
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
@@ -104,6 +118,8 @@ def holds(dtype: np.dtype[Any], value: int) -> bool:
 def as_list(column: Found) -> list[Any]:
     """One value per row. Rows of a tensor column are copies, so none keeps the batch alive."""
     if isinstance(column := copied(column), list):
+        if type(column) is Several:
+            return list(map(list, zip(*map(as_list, column), strict=True)))
         return column
     if column.ndim == 1 and column.dtype != BFLOAT16:
         values: list[Any] = column.tolist()

@@ -1,5 +1,6 @@
 """Make the batch for a planned step. The same code runs in the caller, a thread or a worker."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -71,9 +72,12 @@ class BatchMaker:
             options = replace(options, columns=(self._pack.column,), picks={})
         self.handle = handle.with_options(options)
         is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
-        self.runs_python = transform is not None or not is_columnar
-        """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
+        self._may_refill = not is_columnar
+        """A collate_fn may write each batch over the last, so it must not run ahead of the loop."""
         rows = self.handle.reader
+        self._decodes_in_python = any(codec.runs_python for codec in rows.codecs)
+        self.runs_python = transform is not None or not is_columnar or self._decodes_in_python
+        """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
         self.is_costly = rows.is_costly
         self._together = rows.has_one_form and not (self.is_costly or self._pack)
 
@@ -87,10 +91,13 @@ class BatchMaker:
         that the last one freed, which is still in the processor's cache.
         """
         if steps[0].fetched is None:
-            return self._make(steps, lazily)
-        with at_hand(self.handle.reader.context, [step.fetched for step in steps]) as size:
-            results = self._make(steps, lazily=False)
-        results.nbytes = max(results.nbytes, size)
+            results = self._make(steps, lazily)
+        else:
+            with at_hand(self.handle.reader.context, [step.fetched for step in steps]) as size:
+                results = self._make(steps, lazily=False)
+            results.nbytes = max(results.nbytes, size)
+        if lazily and self._may_refill and (steps[0].fetched is not None or not self._together):
+            results.seconds = math.inf  # So that tasks stay of one step.
         return results
 
     def _make(self, steps: list[Step], lazily: bool) -> Results:
@@ -98,7 +105,7 @@ class BatchMaker:
         runs = [list(alike) for _, alike in groupby(steps, attrgetter("epoch", "group", "stretch"))]
         shared = [self._share(rows, run) for run in runs]
         made: Iterable[StepResult] = self._finished(rows, runs, shared)
-        if not lazily or self.runs_python or None in shared:
+        if not lazily or (not self._may_refill and (self.runs_python or None in shared)):
             made = list(made)
         size = sum(read.nbytes for read in shared if read)
         return Results(made, time.perf_counter() - started, size, *rows.context.take_counts())
@@ -139,8 +146,12 @@ class BatchMaker:
         self._together = shared.is_uniform
         return shared if self._together else None
 
+    def _columns(self, reader: StepReader) -> Columns:
+        with self._seeded(reader.step, "decoders") if self._decodes_in_python else nullcontext():
+            return reader.columns()
+
     def _batch(self, reader: StepReader, shared: Columns | None) -> Any:
-        rows, step, columns = reader.rows, reader.step, shared or reader.columns()
+        rows, step, columns = reader.rows, reader.step, shared or self._columns(reader)
         if self._may_pad:
             columns["is_padding"] = np.full(len(step.positions), step.is_padding)
         if not self.runs_python:
@@ -157,7 +168,7 @@ class BatchMaker:
         return batch
 
     def _packed(self, reader: StepReader, rule: Pack) -> Any:
-        rows, step, columns = reader.rows, reader.step, reader.columns()
+        rows, step, columns = reader.rows, reader.step, self._columns(reader)
         assert step.documents is not None
         ids = rows.manifest.numbers(step.positions, "sample_id")
         with self._seeded(step) if self.runs_python else nullcontext():
@@ -183,17 +194,16 @@ class BatchMaker:
             return self._collate_fn(as_sequences(batch)) if self._collate_fn else batch
 
     def _key(self, rows: ManifestReader, step: Step) -> int:
-        return picks_key(self._options.seed, step.epoch) if rows.follows_references else 0
+        draws = rows.follows_references or rows.codecs
+        return picks_key(self._options.seed, step.epoch) if draws else 0
 
     def _own_plan(self) -> Plan:
         """A worker makes its own when it first needs a substitute."""
         self._plan = self._plan or Plan(self.handle.reader.manifest, self._options)
         return self._plan
 
-    def _seeded(self, step: Step) -> AbstractContextManager[None]:
-        return seeded(
-            key_from(self._options.seed, step.epoch, step.number, self._rank, "transform")
-        )
+    def _seeded(self, step: Step, use: str = "transform") -> AbstractContextManager[None]:
+        return seeded(key_from(self._options.seed, step.epoch, step.number, self._rank, use))
 
 
 @contextmanager

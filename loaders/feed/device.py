@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from loaders.feed.gpu_jpeg import JpegStage
 from loaders.order.plan import Step
 
 Delivery = tuple[Step, StepResult]
+_Uploaded = tuple[Delivery, list[torch.Tensor]]
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -53,63 +55,88 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return value
 
 
-def moved(
-    deliveries: Iterator[Delivery], device: torch.device, jpegs: JpegStage | None
-) -> Generator[Delivery]:
-    if device.type == "cuda":
-        yield from _one_ahead(deliveries, device, jpegs)
-        return
-    for step, made in deliveries:
-        made.batch = map_tensors(made.batch, lambda tensor: tensor.to(device))
-        yield step, made
-
-
 def pinned_bytes(shape: tuple[int, ...]) -> Array:
     """Memory that a GPU copies from directly. torch hands the same blocks out again."""
     return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
-def _one_ahead(
-    deliveries: Iterator[Delivery], device: torch.device, jpegs: JpegStage | None
-) -> Iterator[Delivery]:
-    """A thread puts the next batch on the device while the training loop launches its kernels."""
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-    device = stream.device  # A bare "cuda" would follow the current device, which may change.
+class Mover:
+    """One Loader's way to its device."""
 
-    def upload(step: Step, made: StepResult) -> Delivery:
-        # The sources are kept until the copies have run, or a decoder could be given their memory.
-        sources = made.batch
-        made.batch = map_tensors(sources, lambda tensor: tensor.to(device, non_blocking=True))
-        if jpegs and made.error is None:
+    def __init__(self, device: torch.device, jpegs: JpegStage | None) -> None:
+        self._device, self._jpegs = device, jpegs
+        self._stream: Any = None
+        """Kept from pass to pass, since the allocator holds memory for each stream."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_stream": None}
+
+    def __call__(self, deliveries: Iterator[Delivery], borrowed: bool) -> Generator[Delivery]:
+        """`borrowed` says that users' code made the batches here, and may write over them."""
+        if self._device.type == "cuda":
+            yield from self._one_ahead(deliveries, borrowed)
+            return
+        for step, made in deliveries:
+            made.batch = map_tensors(made.batch, lambda tensor: tensor.to(self._device))
+            yield step, made
+
+    def _one_ahead(self, deliveries: Iterator[Delivery], borrowed: bool) -> Iterator[Delivery]:
+        """A thread puts the next batch on the device while the loop launches its kernels."""
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        # A bare "cuda" would follow the current device, which may change.
+        staged = partial(_staged, device=self._stream.device, borrowed=borrowed)
+        started: deque[Future[_Uploaded]] = deque()
+        with ThreadPoolExecutor(1, "shardcat", torch.cuda.set_stream, (self._stream,)) as pool:
+            for step, made in deliveries:
+                # Here, not on the thread: a collate_fn may write the next batch over this one.
+                made.batch = map_tensors(made.batch, staged)
+                started.append(pool.submit(self._upload, step, made))
+                if len(started) > 1:
+                    yield self._claimed(started.popleft())
+            if started:
+                yield self._claimed(started.pop())
+
+    def _upload(self, step: Step, made: StepResult) -> _Uploaded:
+        device, sources, targets = self._stream.device, [], []
+
+        def uploaded(tensor: torch.Tensor) -> torch.Tensor:
+            # Kept until the copy has run, or a decoder could be given its memory.
+            sources.append(tensor)
+            return tensor.to(device, non_blocking=True)
+
+        def noted(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout == torch.strided:
+                targets.append(tensor)
+            return tensor
+
+        made.batch = map_tensors(made.batch, uploaded)
+        if self._jpegs and made.error is None:
             try:
-                made.batch = jpegs(made.batch, device)
+                made.batch = self._jpegs(made.batch, device)
             except RowError as error:
                 made.error = error
+        map_tensors(made.batch, noted)
         # A blocking event sleeps. The stream's own `synchronize` would spin on a core.
         done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        stream.record_event(done).synchronize()
-        return step, made
+        self._stream.record_event(done).synchronize()
+        return (step, made), targets
 
-    def claimed(uploading: Future[Delivery]) -> Delivery:
-        step, made = uploading.result()
-        # Or a tensor's memory could go to a later copy while the step is still reading it.
-        current = torch.cuda.current_stream(device)
-        map_tensors(made.batch, lambda tensor: tensor.record_stream(current))
-        return step, made
-
-    started: deque[Future[Delivery]] = deque()
-    with ThreadPoolExecutor(1, "shardcat", torch.cuda.set_stream, (stream,)) as pool:
-        for step, made in deliveries:
-            # Here, not on the thread: a collate_fn may write the next batch over this one.
-            made.batch = map_tensors(made.batch, _pinned)
-            started.append(pool.submit(upload, step, made))
-            if len(started) > 1:
-                yield claimed(started.popleft())
-        if started:
-            yield claimed(started.pop())
+    def _claimed(self, uploading: Future[_Uploaded]) -> Delivery:
+        delivery, tensors = uploading.result()
+        current = torch.cuda.current_stream(self._stream.device)
+        for tensor in tensors:
+            # Or its memory could go to a later copy while the step is still reading it.
+            tensor.record_stream(current)
+        return delivery
 
 
-def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+def _staged(tensor: torch.Tensor, device: torch.device, borrowed: bool) -> torch.Tensor:
+    """In pinned memory that nothing else writes to. A sparse one goes straight to the device."""
+    if tensor.layout != torch.strided:
+        return tensor.to(device)
+    if borrowed and (tensor.is_cuda or tensor.is_pinned()):
+        tensor = tensor.clone()  # `pin_memory` would return the very same one.
     if tensor.is_cuda:
         return tensor
     # Pinning keeps strides, and so cannot take an expanded tensor.

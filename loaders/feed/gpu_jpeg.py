@@ -1,93 +1,193 @@
 """`decode="gpu"`: plain JPEGs travel encoded, and nvJPEG decodes each batch of them at once."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from loaders import collate, settings
-from loaders.arrays.columns import Column
+from loaders.arrays.columns import Column, as_list
 from loaders.errors import RowError, UsageError, reason
+from loaders.media.codec import Codec, Job
+from loaders.media.image.cuts import Cut
+from loaders.media.image.options import Size
+from loaders.media.image.views import ImageViews
 from loaders.media.images import Images, content_of, plain_jpeg_shape
 
 
 class Encoded(bytes):
-    """A JPEG on its way to the device."""
+    """A JPEG on its way to the device, with the views to make of it."""
+
+    cuts: Sequence[Cut] = ()
+    is_list = False
+
+    def cut(self, cuts: Sequence[Cut], is_list: bool = False) -> "Encoded":
+        self.cuts, self.is_list = cuts, is_list
+        return self
+
+
+def _plain_size(value: Any) -> Size | None:
+    """None for what nvJPEG would refuse, or get wrong: EXIF-rotated, CMYK or truncated."""
+    is_whole = isinstance(value, bytes) and value.endswith(b"\xff\xd9")
+    shape = plain_jpeg_shape(value, settings.PIXELS.value) if is_whole else None
+    return shape and shape[:2]
 
 
 class LeaveJpegs(Images):
-    """Decodes only what nvJPEG would refuse, or get wrong: EXIF-rotated, CMYK or truncated."""
+    """For `images="tensor"`. It decodes only the rest."""
 
     takes_views = False
 
     def decode(self, values: list[Any], folder_of: Callable[[int], str]) -> Column:
-        most = settings.PIXELS.value
         return [
-            Encoded(value)
-            if isinstance(value, bytes)
-            and value.endswith(b"\xff\xd9")
-            and plain_jpeg_shape(value, most)
+            Encoded(value).cut([self._fitting(*size)])
+            if (size := _plain_size(value))
             else self._decode_one(value)
             for value in (content_of(v, folder_of, at) for at, v in enumerate(values))
         ]
 
+    def _fitting(self, height: int, width: int) -> Cut:
+        """Scaled to cover the wanted size, and cropped about the centre."""
+        size = self.size or (height, width)
+        scale = min(height / size[0], width / size[1])
+        rows, columns = (max(round(side * scale), 1) for side in size)
+        return Cut(
+            (height - rows) // 2, (width - columns) // 2, rows, columns, *size, 0, 0, *size, 0
+        )
+
+
+class LeaveViews(ImageViews):
+    """The same for `Image`. The cuts are drawn here, so they are those of the CPU."""
+
+    def decode(self, job: Job) -> Column:
+        _, sizes, cuts = self.planned(job)
+        column: list[Any] = [
+            Encoded(content).cut(own, self.is_list)
+            if _plain_size(content) == size and not any(cut.is_wasteful for cut in own)
+            else None
+            for content, size, own in zip(job.contents, sizes, zip(*cuts, strict=True), strict=True)
+        ]
+        rest = [at for at, value in enumerate(column) if value is None]
+        if len(rest) == len(column):
+            return super().decode(job)
+        if rest:
+            contents, leaders = ([each[at] for at in rest] for each in (job.contents, job.leaders))
+            some = replace(job, contents=contents, draws=job.draws[rest], leaders=leaders)
+            for at, value in zip(rest, as_list(super().decode(some)), strict=True):
+                column[at] = value
+        return column
+
+
+def leaving_jpegs(codec: Codec) -> Codec:
+    if isinstance(codec, ImageViews) and codec.views[0].mode == "RGB":
+        return LeaveViews(codec.views, codec.is_list, codec.leader)
+    return codec
+
 
 class JpegStage:
-    """Finishes a batch that `LeaveJpegs` began, on the current stream."""
+    """Finishes a batch that has JPEGs left in it, on the current stream."""
 
-    def __init__(self, size: tuple[int, int] | None) -> None:
+    def __init__(self) -> None:
         try:
-            from torchvision.io import decode_jpeg
-        except (ImportError, RuntimeError) as error:
+            from torchcodec.decoders import decode_jpeg
+        except (ImportError, OSError, RuntimeError) as error:
             raise UsageError(
-                f"decode='gpu' needs torchvision, built for this torch ({reason(error)})."
+                f"decode='gpu' needs torchcodec, built for this torch ({reason(error)}): "
+                "pip install 'shardcat[gpu]'"
             ) from error
-        self._decode_jpeg, self._size = decode_jpeg, size
+        self._decode_jpeg = decode_jpeg
+        self.fallbacks = 0
+        """The images that it had to decode on the CPU."""
 
     def __call__(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
-        return {
-            name: self._decoded(column, device)
-            if isinstance(column, list) and Encoded in set(map(type, column))
-            else column
-            for name, column in batch.items()
-        }
+        done = {}
+        for name, column in batch.items():
+            rows = enumerate(column if isinstance(column, list) else ())
+            found = [(row, jpeg) for row, value in rows for jpeg in _jpegs_in(value)]
+            if not found:
+                continue
+            owners, jpegs = zip(*found, strict=True)
+            images = self._decoded(jpegs, batch["sample_id"][list(owners)], device)
+            values = _filled(column, map(_views, images, jpegs))
+            if jpegs[0].is_list and all(_is_flat(value) for value in column):
+                done[name] = list(map(_stacked, zip(*values, strict=True)))
+            else:
+                done[name] = _stacked(values)
+        return batch | done
 
-    def _decoded(self, column: list[Any], device: torch.device) -> Any:
-        jpegs = [value for value in column if type(value) is Encoded]
+    def _decoded(
+        self, jpegs: Sequence[Encoded], ids: torch.Tensor, device: torch.device
+    ) -> list[torch.Tensor]:
         if device.type == "cuda":
             # nvJPEG writes its output at once, into memory that queued kernels may still use.
             torch.cuda.current_stream(device).synchronize()
         try:
-            buffers = [torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) for jpeg in jpegs]
-            found = map(self._fitted, self._decode_jpeg(buffers, mode="RGB", device=device))
-        except RuntimeError:
-            found = (self._on_cpu(jpeg).to(device) for jpeg in jpegs)  # type: ignore[assignment]
-        images = [next(found) if type(value) is Encoded else value for value in column]
-        if not all(isinstance(i, torch.Tensor) and i.shape == images[0].shape for i in images):
-            return images
-        return torch.stack(images).contiguous(memory_format=torch.channels_last)
+            return list(self._decode_jpeg(list(map(bytes, jpegs)), mode="RGB", device=device))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            if not self.fallbacks:
+                logging.getLogger("shardcat").warning(
+                    "decode='gpu' failed on a batch (%s), which one CPU thread decodes instead. "
+                    "stats() counts such images as gpu_fallbacks.",
+                    reason(error),
+                )
+        self.fallbacks += len(jpegs)
+        return [image.to(device) for image in map(_on_cpu, jpegs, ids.tolist())]
 
-    def _on_cpu(self, jpeg: bytes) -> torch.Tensor:
-        try:
-            return collate.to_tensor(Images("tensor", self._size).decode([bytes(jpeg)], str)[0])
-        except RowError as error:
-            raise RowError(
-                f"A row cannot be read: {reason(error)}. `catalog verify --deep` names it."
-            ) from error
 
-    def _fitted(self, image: torch.Tensor) -> torch.Tensor:
-        """Scaled to cover the wanted size, and cropped about the centre."""
-        _, height, width = image.shape
-        if self._size in (None, (height, width)):
-            return image
-        assert self._size is not None
-        scale = min(height / self._size[0], width / self._size[1])
-        rows, columns = (round(side * scale) for side in self._size)
-        crop = image.narrow(1, (height - rows) // 2, rows).narrow(
-            2, (width - columns) // 2, columns
-        )
+def _on_cpu(jpeg: bytes, sample_id: int) -> torch.Tensor:
+    try:
+        return collate.to_tensor(Images("tensor").decode([bytes(jpeg)], str)[0])
+    except RowError as error:
+        raise RowError(
+            f"The sample_id {sample_id} cannot be read: {reason(error)}. `catalog verify --deep` "
+            "names its file. Repair it, or leave it out of the manifest."
+        ) from error
+
+
+def _jpegs_in(value: Any) -> Iterator[Encoded]:
+    if type(value) is Encoded:
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _jpegs_in(item)
+
+
+def _filled(value: Any, images: Iterator[Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _filled(item, images) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_filled(item, images) for item in value]
+    return next(images) if type(value) is Encoded else value
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether a row holds the views of one picture."""
+    is_views = isinstance(value, list) and set(map(type, value)) == {torch.Tensor}
+    return is_views or type(value) is Encoded
+
+
+def _views(image: torch.Tensor, jpeg: Encoded) -> torch.Tensor | list[torch.Tensor]:
+    views = [_view(image, cut) for cut in jpeg.cuts]
+    return views if jpeg.is_list else views[0]
+
+
+def _view(image: torch.Tensor, cut: Cut) -> torch.Tensor:
+    top, left, height, width, rows, columns, down, across, *_ = cut
+    box = image[:, top : top + height, left : left + width]
+    if (height, width) != (rows, columns):
         resized = torch.nn.functional.interpolate(
-            crop[None].float(), self._size, mode="bilinear", antialias=True
+            box[None].float(), (rows, columns), mode="bilinear", antialias=True
         )
-        result: torch.Tensor = resized[0].round().clamp(0, 255).to(torch.uint8)
-        return result
+        box = resized[0].round_().to(torch.uint8)
+    window = box[:, down : down + cut.window_height, across : across + cut.window_width]
+    return window.flip(2) if cut.flip else window
+
+
+def _stacked(images: Sequence[Any]) -> Any:
+    if not all(isinstance(i, torch.Tensor) and i.shape == images[0].shape for i in images):
+        return list(images)
+    return torch.stack(list(images)).contiguous(memory_format=torch.channels_last)

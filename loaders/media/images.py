@@ -1,10 +1,12 @@
 """Decode images to upright RGB."""
 
 import io
+import logging
 import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +21,7 @@ from loaders.media import jpeg
 Mode = Literal["pil", "tensor", "bytes"]
 
 _ORIENTATION = 0x0112
-_ROTATIONS = {
+ROTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -128,7 +130,7 @@ def content_of(value: Any, folder_of: Callable[[int], str], place: int) -> Any:
         with storage.open_file(path) as file:
             return file.read()
     except FileNotFoundError:
-        raise RowError(f"its image {path} is missing") from None
+        raise RowError(f"its file {path} is missing") from None
 
 
 def _plain_shapes(values: list[jpeg.Bytes], most: int) -> list[tuple[int, int, int] | None]:
@@ -147,8 +149,8 @@ def plain_jpeg_shape(data: jpeg.Bytes, most: int) -> tuple[int, int, int] | None
     header = jpeg.inspect(data)
     if header is None:
         return None
-    height, width, tagged, _ = header
-    if height * width > most or (tagged and orientation(open_image(data)) in _ROTATIONS):
+    height, width, tagged, *_ = header
+    if height * width > most or (tagged and orientation(open_image(data)) in ROTATIONS):
         return None
     return height, width, 3
 
@@ -184,8 +186,8 @@ def decode_with_pillow(data: jpeg.Bytes, size: tuple[int, int] | None = None) ->
             scale = max(height / image.height, width / image.width)
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         image.load()
-        rotation = _ROTATIONS.get(orientation(image))
-        image = _as_rgb(image)
+        rotation = ROTATIONS.get(orientation(image))
+        image = converted(image, "RGB")
     except Exception as error:
         raise RowError(f"its image is damaged ({reason(error)})") from error
     if rotation is not None:
@@ -195,10 +197,24 @@ def decode_with_pillow(data: jpeg.Bytes, size: tuple[int, int] | None = None) ->
     return image
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def converted(image: Image.Image, mode: str) -> Image.Image:
+    """With 8 bits a channel."""
+    if image.mode.startswith(("I", "F")):
+        _warn_of_lost_values(image.mode, mode)
     if image.mode.startswith("I"):
         # `convert` would clip 16-bit grey to white instead of scaling it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     # A new image, without the tags that would make a later `exif_transpose` rotate it again.
-    image.info = {}
-    return image.convert("RGB")
+    image.info = {k: v for k, v in image.info.items() if k == "transparency" and mode == "RGBA"}
+    return image.convert(mode)
+
+
+@cache
+def _warn_of_lost_values(stored: str, mode: str) -> None:
+    kind = {"F": "floats", "I": "integers of up to 32 bits"}.get(stored, "16-bit integers")
+    logging.getLogger("shardcat").warning(
+        "An image of %s was converted to 8-bit %s, which ruins depth maps and masks. To keep "
+        "their values, pass decoders={COLUMN: loaders.Image(mode=None)}.",
+        kind,
+        mode,
+    )

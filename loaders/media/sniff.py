@@ -35,6 +35,16 @@ _MAGIC = re.compile(
     rb"|P[1-6]\s+(#|\d+\s+\d)|\0\0\0\x0cjP  |....ftypavi[fs]",
     re.DOTALL,
 )
+_SOUNDS = re.compile(
+    rb"(?P<wav>RIFF....WAVE)|(?P<flac>fLaC)|(?P<ogg>OggS)|(?P<mp4>....ftypM4A)"
+    rb"|(?P<mpeg>ID3[\2-\4]\0|\xff[\xe3\xf3\xfb][\x10-\xeb])",
+    re.DOTALL,
+)
+
+
+def sound_type(content: bytes) -> str | None:
+    """The media type, of sound that browsers play."""
+    return f"audio/{found.lastgroup}" if (found := _SOUNDS.match(content)) else None
 
 
 def medium_of(name: str) -> Medium | None:

@@ -143,6 +143,13 @@ class FileTable:
                     return
         self.entry(index).check(cache)
 
+    def of_shard(self, shard: int) -> ShardFile:
+        return self.entry(int(self._own_files[shard]))
+
+    @cached_property
+    def _own_files(self) -> Ints:
+        return self.of_part("")
+
     def entry(self, index: int) -> ShardFile:
         if index not in self._entries:
             (row,) = self.table.slice(index, 1).to_pylist()

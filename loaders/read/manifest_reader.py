@@ -12,8 +12,9 @@ from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LABELS, DatasetInfo
 from loaders.media.decoders import by_kind
 from loaders.media.images import Images
-from loaders.order.permutation import key_from
+from loaders.order.permutation import key_from, subkeys
 from loaders.read.copies.stretch import UNCACHED, within
+from loaders.read.decoding import Decoding, Whence
 from loaders.read.options import ReadOptions
 from loaders.read.references import followers_of, split_names
 from loaders.read.shard_reader import ShardReader
@@ -37,8 +38,8 @@ class ManifestReader:
         stored = list(dict.fromkeys(column.name for column in columns))
         self._open_ended = any(dataset.unscanned for dataset in datasets)
         known = list(dict.fromkeys(["sample_id", *stored, *manifest.carried, *LABELS]))
-        if names is not None:
-            self._check(names, known)
+        codecs = options.codecs.by_owner(refs)
+        known = self._checked(names or (), known, list(codecs[""].by_key))
         wanted = [*stored, *manifest.carried] if names is None else names
         self.names = list(dict.fromkeys(["sample_id", *wanted]))
         self._carried = [n for n in self.names if n in manifest.carried and n not in refs]
@@ -52,29 +53,38 @@ class ManifestReader:
             if any(_has_payload(dataset, name) for dataset in datasets)
         }
         self.read_names = [*(name for name in rest if name not in self._labels), *self._payload_in]
-        self.tensor_names = {c.name for c in columns if c.is_tensor}
         self._everything = names is None and self._open_ended
+        infos = dict.fromkeys(known) | {c.name: c for c in columns}
+        self._decoding = Decoding(codecs[""], "", infos, None if self._everything else self.names)
+        self.tensor_names = {c.name for c in columns if c.is_tensor} | self._decoding.tensor_names
+        undecided = set(self.read_names) - self._decoding.names
+        self.image_names = {c.name for c in columns if c.kind == "image"} & undecided
+        """The image columns that `images=` applies to."""
         self._reader = self._make_reader(
-            None if self._everything else self.read_names, options.images
+            None if self._everything else self.read_names, options.images, "", self._decoding.names
         )
 
         self._followers = followers_of(
             manifest,
             ref_parts,
             options.picks,
-            lambda name, parts: self._make_reader(parts, options.images, name),
+            lambda name, parts, raw: self._make_reader(parts, options.images, name, raw),
+            lambda name, known, parts: Decoding(codecs[name], name, known, parts),
             options.as_rows,
         )
         self.context.holdings.ids_of = {
             "": (None, partial(_every_id, manifest)),
             **{f.name: (f.first_few, f.every_id) for f in self._followers},
         }
-        self.is_costly = self._reader.is_costly or any(f.reader.is_costly for f in self._followers)
+        decodings = self._decoding, *(follower.decoding for follower in self._followers)
+        self.codecs = [codec for decoding in decodings for codec in decoding.codecs]
+        readers = self._reader, *(follower.reader for follower in self._followers)
+        self.is_costly = any(r.is_costly for r in readers) or any(c.is_costly for c in self.codecs)
         """Whether decoding is worth threads."""
         self.follows_references = bool(self._followers)
         types = {(c.name, c.type) for c in columns if c.name in self.read_names}
         self.has_one_form = (
-            not self._open_ended
+            not (self._open_ended or self.codecs)
             and len(types) == len(dict(types))
             and not any(c.varies for c in columns if c.name in self.read_names)
             and all(follower.has_one_form for follower in self._followers)
@@ -82,29 +92,32 @@ class ManifestReader:
         """Whether a row's columns and dtypes are the same whichever datasets it is read beside."""
 
     def _make_reader(
-        self, names: Sequence[str] | None, images: Images, user: str = ""
+        self, names: Sequence[str] | None, images: Images, user: str, raw: frozenset[str]
     ) -> ShardReader:
         manifest, datasets = self.manifest, self.manifest.header.datasets
         uses = manifest.shards["referenced" if user else "selected"].to_numpy()
         codes = np.where(uses > 0, manifest.dataset_codes, -1)
-        return ShardReader(self.context, datasets, codes, names, by_kind(images), user)
+        return ShardReader(self.context, datasets, codes, names, by_kind(images), user, raw)
 
-    def _check(self, names: Sequence[str], known: list[str]) -> None:
-        if self._open_ended and not set(names) <= set(known):
+    def _checked(self, names: Sequence[str], known: list[str], keys: list[str]) -> list[str]:
+        """The known columns, which must include `names`. `keys` are those of `decoders=`."""
+        if self._open_ended and not {*names, *keys} <= set(known):
             # No scan has listed these shards' columns, so the first row's shard stands in.
             first = self.manifest.locate(np.arange(min(256, len(self.manifest))))
             sample = first[np.flatnonzero(first.shards == first.shards[0])]
             with within(UNCACHED):
-                known = [*known, *self._make_reader(None, Images("bytes")).read(sample)]
+                reader = self._make_reader(None, Images("bytes"), "", frozenset())
+                known = [*known, *reader.read(sample)]
             self.context = Context(self.manifest)  # With no copy of those.
         for name in names:
             if name not in known:
                 raise unknown("column", name, self.manifest.path, dict.fromkeys(known))
+        return known
 
     def where(self, position: int) -> str:
         """The row at a position, as messages name it."""
-        at, file_table = self.manifest.locate(np.array([position])), self.context.files
-        return file_table.entry(int(file_table.of_part("")[at.shards[0]])).where(int(at.rows[0]))
+        at = self.manifest.locate(np.array([position]))
+        return self.context.files.of_shard(int(at.shards[0])).where(int(at.rows[0]))
 
     def locations(self, positions: Ints, key: int) -> dict[str, Locations]:
         """The rows that `read` would fetch: the manifest's own under '', and each reference's."""
@@ -121,7 +134,7 @@ class ManifestReader:
                 yield from readers[user].fetches(at)
 
     def read(self, positions: Ints, key: int = 0, lazily: bool = False) -> dict[str, Any]:
-        """`key` seeds the random picks among references. With `lazily`, columns may be Ranges."""
+        """`key` seeds picks among references, and decoders. `lazily`, columns may be Ranges."""
         manifest, count = self.manifest, len(positions)
         at = manifest.locate(positions)
         found = self._reader.read(at, lazily)
@@ -141,6 +154,9 @@ class ManifestReader:
             pairs = zip(as_list(found.get("source", [None] * count)), labels[codes], strict=True)
             found["source"] = [label if value is None else value for value, label in pairs]
         found |= carried
+        if self._decoding.codecs:
+            whence = Whence.of(at, self.context.files)
+            found |= self._decoding(found, subkeys(key, positions), whence)
         for follower in self._followers:
             found[follower.name] = follower.rows(positions, key_from(key, follower.name))
         found["sample_id"] = at.ids

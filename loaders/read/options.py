@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from loaders.media.images import Images
+from loaders.read.decoding import Codecs
 from loaders.read.references import AsRows, Pick
 
 
@@ -15,3 +16,4 @@ class ReadOptions:
     picks: Mapping[str, Pick] = field(default_factory=dict)
     as_rows: AsRows | None = None
     """Makes the rows that references point at. Without it, they stay sample ids."""
+    codecs: Codecs = field(default_factory=Codecs)

@@ -14,11 +14,14 @@ from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.fingerprint import ids_in
 from loaders.manifest.header import LENGTH, OFFSET
 from loaders.order.permutation import key_from, subkeys
+from loaders.read.decoding import Decoding, Known, Whence
 from loaders.read.shard_reader import ShardReader
 
 AsRows: TypeAlias = Callable[[Columns, Container[str]], list[dict[str, Any]]]
 Parts: TypeAlias = list[str] | None
 """The columns to read of a referenced row. None is all of them."""
+ReaderOf: TypeAlias = Callable[[str, Parts, frozenset[str]], ShardReader]
+DecodingOf: TypeAlias = Callable[[str, Known, Parts], Decoding]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Pick:
 
 
 def picks_key(seed: int, epoch: int) -> int:
-    """What an epoch's random picks are drawn from."""
+    """What an epoch's random picks and crops are drawn from."""
     return key_from(seed, epoch, "references")
 
 
@@ -62,7 +65,8 @@ def followers_of(
     manifest: Manifest,
     wanted: Mapping[str, Parts],
     picks: Mapping[str, Pick],
-    reader_of: Callable[[str, Parts], ShardReader],
+    reader_of: ReaderOf,
+    decoding_of: DecodingOf,
     as_rows: AsRows | None,
 ) -> list["Follower"]:
     if as_rows is None:
@@ -73,7 +77,7 @@ def followers_of(
         if not isinstance(pick, Pick) or not is_list(manifest.schema.field(name).type):
             raise UsageError(f"refs[{name!r}] must be a loaders.Pick, for a list of references.")
     return [
-        Follower(manifest, name, parts, picks.get(name), reader_of(name, parts), as_rows)
+        Follower(manifest, name, parts, picks.get(name), reader_of, decoding_of, as_rows)
         for name, parts in wanted.items()
     ]
 
@@ -87,10 +91,11 @@ class Follower:
         name: str,
         parts: Parts,
         pick: Pick | None,
-        reader: ShardReader,
+        reader_of: ReaderOf,
+        decoding_of: DecodingOf,
         as_rows: AsRows,
     ) -> None:
-        self.manifest, self.name, self.pick, self.reader = manifest, name, pick, reader
+        self.manifest, self.name, self.pick = manifest, name, pick
         self._parts, self._as_rows = parts or [], as_rows
         codes = np.unique(manifest.dataset_codes[manifest.shards["referenced"].to_numpy() > 0])
         datasets = [manifest.header.datasets[code] for code in codes]
@@ -100,7 +105,10 @@ class Follower:
         for part in self._parts:
             if datasets and part not in known and not open_ended:
                 raise unknown("column", part, f"What {name!r} points at", known)
-        self._tensor_names = {c.name for c in columns if c.is_tensor}
+        infos = {c.name: c for c in columns} if datasets and not open_ended else None
+        self.decoding = decoding_of(name, infos, parts)
+        self.reader = reader_of(name, parts, self.decoding.names)
+        self._tensor_names = {c.name for c in columns if c.is_tensor} | self.decoding.tensor_names
         self.has_one_form = (
             len(datasets) < 2 and not open_ended and not any(c.varies for c in columns)
         )
@@ -135,26 +143,35 @@ class Follower:
     def rows(self, positions: Ints, key: int) -> list[Any]:
         """For each position a row, None or a list of rows. `key` seeds a random pick."""
         counts, at = self.targets(positions, key)
-        found = self._read(at) if len(at) else []
         counts = np.minimum(counts, self.pick.count) if self.pick else counts
+        found = self._read(at, counts, positions, key) if len(at) else []
         lists = [found[start:end] for start, end in pairwise([0, *np.cumsum(counts).tolist()])]
         if is_list(self.manifest.schema.field(self.name).type):
             return lists
         return [rows[0] if rows else None for rows in lists]
 
-    def _read(self, at: Locations) -> list[dict[str, Any]]:
+    def _read(self, at: Locations, counts: Ints, positions: Ints, key: int) -> list[dict[str, Any]]:
         ids: Columns = {"sample_id": at.ids}
         absent: Columns = {part: [None] * len(at) for part in self._parts}
         found = {name: copied(column) for name, column in self.reader.read(at).items()}
+        if self.decoding.codecs:
+            owners, places = _numbered(counts)
+            keys = subkeys(subkeys(key, positions)[owners], places)
+            found |= self.decoding(found, keys, Whence.of(at, self.reader.files))
         return self._as_rows(ids | absent | found | ids, self._tensor_names)
 
     def _picked(self, counts: Ints, positions: Ints, key: int) -> Ints:
-        owners = np.repeat(np.arange(len(counts)), counts)
-        places = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        owners, places = _numbered(counts)
         order = np.arange(len(owners))
         if self.pick and self.pick.random:
             order = np.lexsort((subkeys(subkeys(key, positions)[owners], places), owners))
         return order[places < self.pick.count] if self.pick else order
+
+
+def _numbered(counts: Ints) -> tuple[Ints, Ints]:
+    """For lists of these lengths, end to end: each item's list, and its place in that."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 
 
 def _flattened(column: Column) -> tuple[Ints, Ints]:

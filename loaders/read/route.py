@@ -3,7 +3,6 @@
 Training, annotate, verify and export all read through a Route.
 """
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,13 +29,17 @@ class Wanted:
     """They are all that the part's files have."""
     open_ended: bool = False
     """Any others that a file proves to have are wanted too."""
+    raw: frozenset[str] = frozenset()
+    """The names of those that are not to be decoded by their kind."""
 
     def request(
         self, format: Format, cached: bool, remote: bool, decoders: Mapping[str, Decoder]
     ) -> Request:
         fields = None if self.open_ended else frozenset(c.field for c in self.columns)
         takers = {kind for kind, decoder in decoders.items() if decoder.takes_views}
-        views = frozenset(c.field for c in self.columns if c.kind in takers and not c.home)
+        views = frozenset(
+            c.field for c in self.columns if c.kind in takers and not (c.home or c.name in self.raw)
+        )
         return Request(format, cached, remote, fields, self.whole, views)
 
     def among(self, fields: Mapping[str, Found]) -> list[ColumnInfo]:
@@ -101,12 +104,12 @@ class Route:
 
     def _read(self, files: Ints, at: Locations, lazily: bool) -> dict[str, Found]:
         def folder_of(place: int) -> str:
-            return os.path.dirname(self.entry(int(files[place])).file.path)
+            return self.entry(int(files[place])).folder
 
         fields, columns = self.source.fetch(files, at), {}
         for column in self.wanted.among(fields):
             values = fields[column.field] if column.field in fields else [None] * len(at)
-            decoder = self.decoders.get(column.kind)
+            decoder = None if column.name in self.wanted.raw else self.decoders.get(column.kind)
             if decoder or column.home or not lazily:
                 try:
                     values = copied(values)

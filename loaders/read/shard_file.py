@@ -1,5 +1,6 @@
 """One file as it was indexed: whether it is still the same, and its rows as Arrow."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -36,6 +37,11 @@ class ShardFile:
     @property
     def format(self) -> Format:
         return formats.get(self.format_name)
+
+    @property
+    def folder(self) -> str:
+        """Where the paths in its values start from."""
+        return os.path.dirname(self.file.path)
 
     def reading(self) -> AbstractContextManager[None]:
         return storage.reading(self.file.path, self.format_name)

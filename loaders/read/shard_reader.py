@@ -41,9 +41,13 @@ class ShardReader:
         names: Sequence[str] | None,
         decoders: Mapping[str, Decoder],
         user: str,
+        raw: frozenset[str] = frozenset(),
     ) -> None:
-        """`dataset_codes` gives each shard's place in `datasets`, or -1 if it is never read."""
-        table = context.files
+        """`dataset_codes` gives each shard's place in `datasets`, or -1 if it is never read.
+
+        The columns in `raw` get none of the `decoders`.
+        """
+        self.files = table = context.files
         self._routes: list[Route] = []
         self._parts: list[tuple[Ints, Ints, int | None]] = []
         """For each part: each shard's file and route, and the route that all share, if any."""
@@ -56,7 +60,7 @@ class ShardReader:
             for shards in table.alike(files, dataset_codes):
                 if (columns := wanted[dataset_codes[shards[0]]].get(part)) is None:
                     continue
-                first = files[shards[0]]
+                first, columns = files[shards[0]], replace(columns, raw=raw)
                 format = formats.get(table.table["format"][first].as_py())
                 source: Source
                 if part == INFERRED:
@@ -73,7 +77,12 @@ class ShardReader:
             used = np.unique(routes[dataset_codes >= 0])
             self._parts.append((files, routes, int(used[0]) if len(used) == 1 else None))
         self.is_costly = any(
-            column.home or (column.kind in decoders and decoders[column.kind].is_costly)
+            column.home
+            or (
+                column.kind in decoders
+                and column.name not in raw
+                and decoders[column.kind].is_costly
+            )
             for route in self._routes
             for column in route.wanted.columns
         )

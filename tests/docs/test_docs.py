@@ -10,12 +10,24 @@ from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import loaders
 from catalog import Catalog
 from catalog.cli import commands
-from tests.support import CHECKOUT, EVERYTHING, column, fetch, run, write_arrow
+from tests.support import (
+    CHECKOUT,
+    EVERYTHING,
+    column,
+    fetch,
+    image_bytes,
+    media,
+    run,
+    write_arrow,
+    write_bytes,
+    write_tar,
+)
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
@@ -110,6 +122,16 @@ def test_tokens_page():
     source.export(source.manifest(EVERYTHING, "all.manifest"), "web", as_="megatron")
     follow(PAGES[CHECKOUT / "docs/formats/tokens.md"])
     assert Path("long/part-00000-of-00001.idx").exists()
+
+
+def test_media_page(demo):
+    mask = np.tile(np.array([0, 1, 255], np.uint8), (30, 14))[:, :40]
+    scene = {"jpg": image_bytes(media.photo(0, 30, 40), "JPEG"), "seg.png": image_bytes(mask)}
+    write_tar("scenes/0.tar", {f"{n}.{end}": data for n in range(4) for end, data in scene.items()})
+    for n in 1, 2:
+        write_bytes(f"speech/{n}.flac", media.sound_bytes(media.tone(n), 8000))
+        write_bytes(f"clips/class {n}/a.mp4", media.video_bytes(10))
+    follow(PAGES[CHECKOUT / "docs/media.md"])
 
 
 def check_duplicates(cat):

@@ -9,9 +9,10 @@ from catalog.annotate.annotators.function import Function
 from catalog.annotate.annotators.hash import Hash
 from catalog.annotate.annotators.image_info import ImageInfo
 from catalog.annotate.annotators.join import Join
+from catalog.annotate.annotators.media_info import MediaInfo
 from loaders.errors import UsageError
 
-ANNOTATORS: tuple[type[Annotator], ...] = (CountTokens, Hash, ImageInfo, Function, Join)
+ANNOTATORS: tuple[type[Annotator], ...] = (CountTokens, Hash, ImageInfo, MediaInfo, Function, Join)
 FLAGS = {flag.name: flag for kind in ANNOTATORS for flag in kind.FLAGS}
 
 

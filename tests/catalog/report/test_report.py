@@ -122,3 +122,18 @@ def test_a_browser_runs_nothing_and_fetches_nothing(pictures):
 
     assert complaints == []
     assert {request for request in requests if not request.startswith("data:")} == {url}
+
+
+def test_the_gallery_follows_the_order_and_references_and_plays_sound(cat):
+    wav = b"RIFF\0\0\0\0WAVEfmt "
+    members = {"png": image_bytes(pixels()), "wav": wav}
+    write_tar("d/s.tar", {f"k{n}.{end}": data for n in range(9) for end, data in members.items()})
+    cat.build("d")
+    sql = "SELECT sample_id, [sample_id - 1] AS near FROM samples WHERE row_idx > 0"
+    cat.manifest(f"{sql} ORDER BY row_idx DESC", "m", ref="near")
+
+    page = page_of("m", "--in-order", "--gallery", "3")
+    assert re.findall(r"<dd>k(\d)</dd>", page) == list("877665")
+    assert page.count('src="data:image/jpeg') == 6
+    assert page.count(f'src="data:audio/wav;base64,{base64.b64encode(wav).decode()}"') == 6
+    assert "Give a manifest" in run("report", "--in-order", "-o", "x.html").stderr

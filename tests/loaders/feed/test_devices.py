@@ -1,6 +1,7 @@
 """`device=`: every tensor of a batch arrives there, and arrives whole."""
 
 from collections import namedtuple
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from loaders import Loader, ShardcatError
-from tests.support import dataset_of
+from tests.support import cuda, dataset_of
 from tests.support.loading import shared, varied
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -50,6 +51,40 @@ def test_cuda_batches_are_whole_while_the_gpu_is_busy(workers):
         sums.append(batch["large"].sum())
         assert loader.state_dict()["step"] == step + 1
     assert [int(total) for total in sums] == [300_001 * n for n in range(0, 108, 4)]
+
+
+class Bag(MutableMapping):
+    """A copy of it shares its dict."""
+
+    def __init__(self, **items):
+        self.inner = items
+
+    __getitem__ = property(lambda self: self.inner.__getitem__)
+    __setitem__ = property(lambda self: self.inner.__setitem__)
+    __delitem__ = property(lambda self: self.inner.__delitem__)
+    __iter__ = property(lambda self: self.inner.__iter__)
+    __len__ = property(lambda self: self.inner.__len__)
+
+
+def test_refilled_buffers_mappings_and_sparse_tensors_reach_cuda(monkeypatch):
+    if not torch.cuda.is_available():
+        cuda.pretend(monkeypatch)
+    buffer = torch.zeros(20, dtype=torch.int64).pin_memory()
+
+    def refill(rows):
+        buffer.copy_(torch.tensor([row["n"] for row in rows]))
+        return Bag(n=buffer, sparse=buffer.to_sparse())
+
+    batches = list(Loader(shared(), 20, collate_fn=refill, drop_last=True, device="cuda"))
+    expected = [batch["n"].tolist() for batch in Loader(shared(), 20, drop_last=True)]
+    assert [batch["n"].tolist() for batch in batches] == expected
+    assert [batch["sparse"].to_dense().tolist() for batch in batches] == expected
+
+
+def test_a_loader_keeps_one_stream(monkeypatch):
+    streams, loader = cuda.pretend(monkeypatch), Loader(shared(), 50, device="cuda")
+    assert len(list(loader)) == len(list(loader)) == len(loader)
+    assert len(streams) == 1
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "abacus"])

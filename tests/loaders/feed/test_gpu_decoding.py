@@ -1,13 +1,14 @@
-"""`decode="gpu"`. Its stages also run on the CPU, wherever torchvision is installed."""
+"""`decode="gpu"`: on a GPU if there is one, and else with stand-ins."""
 
 import pytest
 import torch
 from PIL import Image
 
+import loaders
 from loaders import Loader, ShardcatError
-from loaders.feed.gpu_jpeg import Encoded, JpegStage, LeaveJpegs
-from loaders.media.images import Images
-from tests.support import dataset_of, image_bytes, pixels, write_parquet, write_tar
+from tests.support import cuda, dataset_of, image_bytes, pixels, write_parquet, write_tar
+
+CROP = loaders.Image(24, crop="random", flip=0.5)
 
 
 def pictures():
@@ -28,38 +29,74 @@ def assert_close(found, expected):
     assert (found.cpu().float() - expected).abs().mean((1, 2, 3)).max() < 4
 
 
-def test_only_plain_whole_jpegs_stay_encoded():
-    column = LeaveJpegs("tensor").decode([*pictures(), None], str)
-    assert [type(value) is Encoded for value in column] == [True, True, False, False, False, False]
-    with pytest.raises(ShardcatError, match="damaged"):
-        LeaveJpegs("tensor").decode([pictures()[0][:-200]], str)
+@pytest.fixture
+def gpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.importorskip("torchcodec")
+    else:
+        cuda.pretend(monkeypatch)
 
 
-@pytest.mark.parametrize("size", [None, (32, 32)])
-def test_stages_give_the_pixels_of_the_cpu_path(size):
-    pytest.importorskip("torchvision")
-    begun = LeaveJpegs("tensor", size).decode(pictures(), str)
-    column = [value if type(value) is Encoded else torch.from_numpy(value) for value in begun]
-    found = JpegStage(size)({"image": column}, torch.device("cpu"))["image"]
-    assert found.is_contiguous(memory_format=torch.channels_last)
-    assert_close(found, torch.from_numpy(Images("tensor", size).decode(pictures(), str)))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_loader_decodes_on_the_gpu(cat):
-    pytest.importorskip("torchvision")
-    write_parquet("data/s.parquet", {"image": pictures()})
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"images": "tensor"},
+        {"images": "tensor", "image_size": 32},
+        {"decoders": {"image": loaders.Image(24, resize=32)}},
+        {"decoders": {"image": CROP, "mask": loaders.Image(mode=None, like="image")}},
+        {"decoders": {"image": [CROP, loaders.Image(16, crop=None, flip=1)]}},
+    ],
+)
+def test_pixels_are_those_of_the_cpu(cat, gpu, options):
+    write_parquet("data/s.parquet", {"image": pictures(), "mask": [pictures()[-1]] * 5})
     cat.build("data")
-    dataset = dataset_of(cat, images="tensor")
-    (found,), (expected,) = Loader(dataset, 5, device="cuda", decode="gpu"), Loader(dataset, 5)
-    assert found["image"].is_cuda
-    assert_close(found["image"], expected["image"])
+    dataset = dataset_of(cat, **options)
+    loader = Loader(dataset, 5, device="cuda", decode="gpu")
+    (found,), (expected,) = loader, Loader(dataset, 5)
+    for name in options.get("decoders", ["image"]):
+        views = [x if isinstance(x, list) else [x] for x in (found[name], expected[name])]
+        for ours, theirs in zip(*views, strict=True):
+            assert_close(ours, theirs)
+    assert loader.stats()["gpu_fallbacks"] == 0
+
+
+def test_nulls_and_lists_of_images(cat, gpu):
+    write_parquet("data/s.parquet", {"one": [pictures()[0], None], "many": [pictures(), []]})
+    cat.build("data")
+    dataset = dataset_of(cat, decoders={"one": [CROP], "many": CROP})
+    (found,), (expected,) = Loader(dataset, 2, device="cuda", decode="gpu"), Loader(dataset, 2)
+    for name, nothing in ("one", None), ("many", []):
+        assert_close(torch.stack(found[name][0]), torch.stack(expected[name][0]))
+        assert found[name][1] == nothing
+
+
+def test_a_fallback_to_the_cpu_is_said_and_counted(cat, monkeypatch, caplog):
+    def refusing(*_, **__):
+        raise RuntimeError("nvjpegDecodeBatched failed")
+
+    cuda.pretend(monkeypatch, refusing)
+    write_parquet("data/s.parquet", {"image": pictures() * 2})
+    cat.build("data")
+    dataset = dataset_of(cat, decoders={"image": CROP})
+    loader = Loader(dataset, 5, device="cuda", decode="gpu")
+    for found, expected in zip(loader, Loader(dataset, 5), strict=True):
+        assert_close(found["image"], expected["image"])
+    assert caplog.text.count("nvjpegDecodeBatched failed") == 1
+    assert loader.stats()["gpu_fallbacks"] == 4  # The others were never sent encoded.
+
+
+def test_a_truncated_jpeg_is_a_bad_row(cat, gpu):
+    write_parquet("data/s.parquet", {"image": [pictures()[0][:-200]]})
+    cat.build("data")
+    for options in {"images": "tensor"}, {"decoders": {"image": CROP}}:
+        with pytest.raises(ShardcatError, match=r"row 0 .*damaged"):
+            list(Loader(dataset_of(cat, **options), 1, device="cuda", decode="gpu"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("decode", "transform"), [("gpu", None), ("cpu", None), ("cpu", dict)])
 def test_images_are_whole_while_the_gpu_is_busy(cat, decode, transform):
-    pytest.importorskip("torchvision")
+    pytest.importorskip("torchcodec")
     images = (Image.fromarray(pixels(n, 3, 3)).resize((128, 128)) for n in range(640))
     write_tar("data/s.tar", {f"{n}.jpg": image_bytes(i, "JPEG") for n, i in enumerate(images)})
     cat.build("data")

@@ -138,7 +138,8 @@ def test_jpeg_header_agrees_with_pillow(mode, progressive):
     for options in ({}, {"exif": exif}):
         data = image_bytes(image, "JPEG", progressive=progressive, **options)
         expected = 30, 50, bool(options), data.index(b"\xff\xda") + 2
-        assert jpeg.inspect(data) == (None if mode == "CMYK" else expected)
+        header = jpeg.inspect(data)
+        assert (header and header[:4]) == (None if mode == "CMYK" else expected)
         assert all(jpeg.inspect(data[:size]) is None for size in range(0, 100, 7))
 
 

@@ -1,0 +1,59 @@
+"""The seam for what `decoders=` names: a codec turns a batch's contents into a column."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from loaders.arrays.columns import Allocate, Array, Column
+from loaders.errors import UsageError, reason
+
+
+@dataclass(frozen=True)
+class Job:
+    contents: list[Any]
+    """At least one. They are bytes, unless the codec takes any value. None is not among them."""
+    draws: Array
+    """Uniform numbers in [0, 1), with a row for each content."""
+    leaders: list[Any]
+    """For each, the content of the column that the codec follows, or None."""
+    allocate: Allocate
+
+
+class Codec:
+    takes_any_value = False
+    """It is given text, lists and structs as they are, and not just the bytes in them."""
+    takes_text = False
+    """Text is given to it as UTF-8, and not refused."""
+    is_costly = True
+    """It does enough work outside the GIL to be worth threads."""
+    makes_tensors = True
+    """Its arrays are to become tensors, even in lists."""
+    runs_python = False
+    """It is a user's own code."""
+
+    @property
+    def draws(self) -> int:
+        """How many random numbers it needs for each content."""
+        return 0
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.draws)
+
+    @property
+    def follows(self) -> str | None:
+        """The column whose random numbers it shares."""
+        return None
+
+    def decode(self, job: Job) -> Column:
+        """A bad content raises RowError."""
+        raise NotImplementedError
+
+
+def library(name: str, extra: str) -> Any:
+    try:
+        return import_module(name)
+    except (ImportError, OSError) as error:
+        raise UsageError(
+            f"Decoding {extra} needs {name} ({reason(error)}): pip install 'shardcat[{extra}]'"
+        ) from None

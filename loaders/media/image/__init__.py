@@ -1,0 +1,1 @@
+"""`loaders.Image`: views of a picture, each cut, resized and flipped."""

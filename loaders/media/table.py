@@ -1,0 +1,66 @@
+"""The codec for each thing that `decoders=` may name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from loaders.errors import UsageError
+from loaders.media.audio import Audio
+from loaders.media.codec import Codec
+from loaders.media.image.options import Image
+from loaders.media.image.views import ImageViews
+from loaders.media.plain import Bytes, Function, Json
+from loaders.media.tensors import TENSORS
+from loaders.media.video import Video
+
+Decoders: TypeAlias = Mapping[
+    str,
+    Image | Sequence[Image] | Audio | Video | str | Callable[[bytes], Any],
+]
+
+_BY_NAME: dict[str, Codec] = {"bytes": Bytes(), "json": Json(), **TENSORS}
+
+
+def codecs_for(decoders: Decoders | None) -> dict[str, Codec]:
+    given = {} if decoders is None else decoders
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise UsageError(
+            f"decoders is {decoders!r}. Give a dict, as {{'jpg': loaders.Image(224)}}."
+        )
+    return {key: _codec(key, given) for key in given}
+
+
+def _codec(key: str, decoders: Decoders) -> Codec:
+    given = decoders[key]
+    if isinstance(given, Codec):
+        return given
+    if isinstance(given, str) and given in _BY_NAME:
+        return _BY_NAME[given]
+    if views := _views(given):
+        return _image_codec(key, views, decoders)
+    if callable(given) and not (isinstance(given, type) and issubclass(given, Image | Codec)):
+        return Function(given)
+    raise UsageError(
+        f"decoders[{key!r}] is {given!r}. Give loaders.Image(...) or a list of them, Audio(...), "
+        f"Video(...), a function of bytes, or one of {', '.join(map(repr, _BY_NAME))}."
+    )
+
+
+def _views(given: object) -> list[Image]:
+    views: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    return views if all(isinstance(view, Image) for view in views) else []
+
+
+def _image_codec(key: str, views: list[Image], decoders: Decoders) -> Codec:
+    first, is_list = views[0], not isinstance(decoders[key], Image)
+    if len({(view.mode, view.exif) for view in views}) > 1:
+        raise UsageError(f"The views of {key!r} are decoded once. Give all one mode and exif.")
+    if not any(view.like for view in views):
+        return ImageViews(views, is_list)
+    leaders = _views(decoders.get(first.like or ""))
+    if is_list or not leaders or leaders[0].like or not first.like:
+        raise UsageError(
+            f"decoders[{key!r}] must be one Image, like a column that decoders= gives an Image "
+            "or a list of them, with no like= of its own."
+        )
+    is_list = not isinstance(decoders[first.like], Image)
+    return ImageViews(list(map(first.following, leaders)), is_list, (first.like, leaders[0].exif))

@@ -1,0 +1,110 @@
+"""`loaders.Audio`, `loaders.Video` and `annotate --media-info`."""
+
+import numpy as np
+import pytest
+import torch
+
+from loaders import Audio, Loader, ShardcatError, Video
+from tests.support import dataset_of, fetch, read_all, run, write_bytes, write_parquet, write_tar
+from tests.support.media import frame_numbers, sound_bytes, tone, video_bytes
+
+pytest.importorskip("soxr")
+
+
+def build(cat, contents):
+    write_parquet("data/s.parquet", {"x": contents})
+    cat.build("data")
+
+
+def decoded(cat, decoder, sql="SELECT sample_id FROM samples"):
+    return [row["x"] for row in read_all(dataset_of(cat, sql, decoders={"x": decoder}))]
+
+
+def pitch(clip, rate):
+    return np.abs(np.fft.rfft(clip.numpy())).argmax() * rate / len(clip)
+
+
+def test_each_kind_of_sound_at_one_rate(cat):
+    formats = "WAV", "FLAC", "OGG", "MP3", "M4A"
+    build(cat, [sound_bytes(tone(1, 22050), 22050, format) for format in formats])
+    clips = decoded(cat, Audio(16000))
+    for clip in clips:
+        assert (clip.dtype, clip.ndim) == (torch.float32, 1)
+        assert 16000 <= len(clip) < 17200  # AAC pads its last frame.
+        assert pitch(clip, 16000) == pytest.approx(440, abs=1.5)
+    for lossless in clips[:2]:
+        assert np.abs(lossless.numpy() - tone(1, 16000))[100:-100].max() < 1e-3
+
+
+def test_channels_are_mixed_down_or_kept(cat):
+    stereo = np.stack([tone(), tone(pitch=880)])
+    build(cat, [sound_bytes(stereo.T, 8000)])
+    assert np.allclose(decoded(cat, Audio())[0], stereo.mean(0), atol=1e-4)
+    assert np.allclose(decoded(cat, Audio(mono=False))[0], stereo, atol=1e-4)
+    assert decoded(cat, Audio(4000, mono=False))[0].shape == (2, 2000)
+
+
+def test_tars_folders_and_hugging_face_pairs(cat):
+    clips = [sound_bytes(tone(seconds), 8000) for seconds in (0.5, 0.5, 0.25)]
+    write_tar("tar/s.tar", {f"{n}.audio": clip for n, clip in enumerate(clips)})
+    write_parquet("hub/s.parquet", {"audio": [{"bytes": c, "path": "a.flac"} for c in clips]})
+    for n, clip in enumerate(clips):
+        write_bytes(f"folder/a/{n}.flac", clip)
+    for name in "tar", "hub", "folder":
+        cat.build(name)
+        sql = f"SELECT sample_id FROM by_dataset.{name}"
+        dataset = dataset_of(cat, sql, decoders={"audio": Audio(16000)})
+        assert next(iter(Loader(dataset, 2)))["audio"].shape == (2, 8000)
+        assert list(map(len, next(iter(Loader(dataset, 3)))["audio"])) == [8000, 8000, 4000]
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("mp4", "libx264"), ("matroska", "libx264"), ("avi", "mpeg4")]
+)
+def test_frames_are_spread_evenly_or_in_a_run(cat, format, codec):
+    build(cat, [video_bytes(40, format, codec), video_bytes(3, format, codec)])
+    long, short = decoded(cat, Video(4))
+    assert (long.shape, long.dtype) == ((4, 3, 48, 64), torch.uint8)
+    assert (frame_numbers(long), frame_numbers(short)) == ([0, 13, 26, 39], [0, 1, 1, 2])
+
+    sql = "SELECT sample_id FROM samples, range(60) WHERE row_idx = 0"
+    runs = list(map(frame_numbers, decoded(cat, Video(4, 16, clip="random"), sql)))
+    assert all(numbers == list(range(numbers[0], numbers[0] + 4)) for numbers in runs)
+    assert len({numbers[0] for numbers in runs}) > 20
+
+    (batch,) = Loader(dataset_of(cat, decoders={"x": Video(2, 16)}), 2)
+    assert batch["x"].shape == (2, 2, 3, 16, 16)
+
+
+def test_damaged_clips_are_bad_rows(cat):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 16000)
+    sounds = [sound_bytes(noise, 8000, format) for format in ("WAV", "FLAC")]
+    playlist = b"ffconcat version 1.0\nfile 'other.mp4'\n"
+    write_bytes("other.mp4", video := video_bytes())
+    build(cat, [*(clip[: len(clip) // 2] for clip in (*sounds, video)), b"", b"junk", playlist])
+    for decoder in Audio(), Video(2):
+        dataset = dataset_of(cat, decoders={"x": decoder})
+        for row in range(len(dataset)):
+            with pytest.raises(ShardcatError, match=f"row {row} .*cannot be read: in 'x'"):
+                dataset[row]
+
+
+def test_limits(cat, monkeypatch):
+    build(cat, [sound_bytes(tone(), 8000), sound_bytes(tone(), 8000, "M4A"), video_bytes(2)])
+    monkeypatch.setenv("SHARDCAT_MAX_SAMPLES", "3000")
+    monkeypatch.setenv("SHARDCAT_MAX_PIXELS", "3000")
+    for row, decoder in enumerate([Audio(), Audio(), Video(1)]):
+        with pytest.raises(ShardcatError, match="SHARDCAT_MAX_"):
+            dataset_of(cat, decoders={"x": decoder})[row]
+
+
+def test_media_info(cat):
+    stereo = np.stack([tone(), tone()], axis=1)
+    build(cat, [sound_bytes(stereo, 8000), video_bytes(25), video_bytes()[:-300], None])
+    run("annotate", "data", "--media-info", "x").ok()
+    sql = "SELECT x_valid, x_seconds, x_rate, x_channels, x_width, x_height, x_frames FROM samples"
+    assert fetch(cat, f"{sql} ORDER BY row_idx") == [
+        (True, 0.5, 8000, 2, None, None, None),
+        (True, 2.5, None, None, 64, 48, 25),
+        *[(False, *[None] * 6)] * 2,
+    ]
