@@ -134,7 +134,7 @@ def _warn_of_masks(names: Iterable[str]) -> None:
     for name in sorted(filter(_MASK.search, names)):
         logging.getLogger("shardcat").warning(
             "%r is decoded as an RGB picture, which loses the values of a mask or depth map. To "
-            "keep them, pass decoders={%r: loaders.Image(mode=None)}; Image() says that it is none.",
+            "keep them, pass decoders={%r: loaders.Image(mode=None)}. For a photo, pass Image().",
             name,
             name,
         )
