@@ -5,9 +5,12 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from loaders import collate
@@ -22,6 +25,7 @@ from loaders.read.options import ReadOptions
 from loaders.read.references import Pick, picks_key
 
 _MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentation|depth|annotation|label)(?![a-z])")
+_epoch_key = lru_cache(8)(partial(picks_key, 0))
 
 
 class Indices(list[int]):
@@ -63,8 +67,12 @@ class ManifestDataset(Dataset[Any]):
         )
         by_kind, codecs = _images(images, image_size), Codecs(codecs_for(decoders))
         options = ReadOptions(names, by_kind, dict(refs or {}), collate.to_rows, codecs)
-        self.set_epoch(0)
         self._may_repeat_draws = any(codec.is_random for codec in codecs.by_key.values())
+        self._epoch: Any = np.zeros(1, np.int64)
+        if self._may_repeat_draws or any(getattr(p, "random", 0) for p in options.picks.values()):
+            self._epoch = torch.from_numpy(self._epoch)
+            with suppress(RuntimeError):  # So that `set_epoch` reaches persistent workers.
+                self._epoch.share_memory_()
         manifest = Manifest(path, roots)
         self._length, self._handle = len(manifest), Handle(manifest, options)
         if images != "bytes":
@@ -97,7 +105,7 @@ class ManifestDataset(Dataset[Any]):
                 columns = rows.read(positions, indices.key)
         else:
             self._warn_of_repeats(len(positions))
-            columns = rows.read(positions, self._key)
+            columns = rows.read(positions, _epoch_key(int(self._epoch[0])))
         if isinstance(indices, Indices) and indices.is_padding is not None:
             columns["is_padding"] = np.full(len(positions), indices.is_padding)
         items = collate.to_rows(columns, rows.tensor_names)
@@ -105,7 +113,7 @@ class ManifestDataset(Dataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Redraw random crops and picks. A Loader or a BatchSampler has no need of this."""
-        self._key, self._may_repeat_draws = picks_key(0, operator.index(epoch)), False
+        self._epoch[0], self._may_repeat_draws = operator.index(epoch), False
 
     def _warn_of_repeats(self, rows: int) -> None:
         """Once, and not for a look at one row."""

@@ -10,6 +10,7 @@ from loaders import collate
 from loaders.arrays.columns import Column, as_list
 from loaders.errors import RowError, UsageError
 from loaders.manifest.header import ROW_MASK
+from loaders.media.images import prepare_pillow
 from loaders.media.table import Decoders, codecs_for
 from loaders.order.permutation import subkeys
 from loaders.read.decoding import Codecs, Decoding, Whence
@@ -27,6 +28,7 @@ def decode(
         raise UsageError(f"on_error is {on_error!r}. Choose 'raise' or 'none'.")
     if not isinstance(batch, pa.RecordBatch) or "sample_id" not in batch.schema.names:
         raise UsageError("Give loaders.decode the batch that an annotation function gets.")
+    prepare_pillow()
     decoding = Decoding(Codecs(codecs_for(decoders)), "", dict.fromkeys(batch.schema.names), None)
     ids, folder = batch["sample_id"].to_numpy(), (batch.schema.metadata or {}).get(b"folder", b"")
     stored = {

@@ -11,9 +11,10 @@ import numpy as np
 
 from loaders import settings
 from loaders.arrays.columns import Array
-from loaders.errors import RowError, reason
+from loaders.errors import RowError
 from loaders.media.codec import Codec, Job, library
 from loaders.media.container import opened_stream
+from loaders.media.sniff import sound_type
 from loaders.units import whole_number
 
 _UNKNOWN_LENGTH = 2**62
@@ -54,6 +55,8 @@ class Audio(Codec):
 
 def read_sound(content: bytes) -> tuple[Array, int]:
     """(samples, channels), and their rate."""
+    if sound_type(content) == "audio/mpeg":
+        return _with_ffmpeg(content)
     soundfile = library("soundfile", "audio")
     with _as_file(content) as file:
         try:
@@ -61,11 +64,11 @@ def read_sound(content: bytes) -> tuple[Array, int]:
         except soundfile.LibsndfileError:
             return _with_ffmpeg(content)
         with sound:
-            if sound.frames >= _UNKNOWN_LENGTH or sound.format in _ESTIMATED:
+            if not 0 < sound.frames < _UNKNOWN_LENGTH or sound.format in _ESTIMATED:
                 return _with_ffmpeg(content)
             settings.SAMPLES.check(sound.frames * sound.channels, "its sound")
             try:
-                samples = sound.read(dtype="float32", always_2d=True)
+                samples = sound.read(sound.frames, dtype="float32", always_2d=True)
             except soundfile.LibsndfileError as error:
                 raise RowError(f"its sound is damaged ({error.error_string})") from error
             if len(samples) < sound.frames or _is_cut_wav(content):
@@ -92,17 +95,26 @@ def _as_file(content: bytes) -> Iterator[Any]:
 
 
 def _with_ffmpeg(content: bytes) -> tuple[Array, int]:
-    av, parts, count, most = library("av", "audio"), [], 0, settings.SAMPLES.value
+    parts, forms, count, most = [], set(), 0, settings.SAMPLES.value
     with opened_stream(content, "audio") as stream:
-        as_floats, rate = av.AudioResampler("fltp"), stream.rate
         for frame in stream.container.decode(stream):
-            try:
-                parts += [each.to_ndarray() for each in as_floats.resample(frame)]
-            except ValueError as error:
-                raise RowError(f"its sound changes form part-way ({reason(error)})") from error
-            count, rate = count + frame.samples * len(frame.layout.channels), frame.rate
-            if count > most:
+            parts.append(_as_floats(frame))
+            forms.add((frame.rate, parts[-1].shape[1]))
+            if (count := count + parts[-1].size) > most:
                 raise settings.SAMPLES.refusal("its sound")
-        if not parts:
-            raise RowError("its sound has no samples")
-        return np.concatenate(parts, axis=1).T, rate
+    if len(forms) != 1:
+        raise RowError(
+            "its sound changes rate or channels" if forms else "its sound has no samples"
+        )
+    return np.concatenate(parts), forms.pop()[0]
+
+
+def _as_floats(frame: Any) -> Array:
+    """Not by FFmpeg's resampler, whose threads would hang a worker that is forked later."""
+    stored = frame.to_ndarray()
+    samples: Array = stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32)
+    half = 2 ** (8 * samples.itemsize - 1)
+    scaled: Array = samples.astype(np.float32) / half
+    return scaled - 1 if samples.dtype.kind == "u" else scaled

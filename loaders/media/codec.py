@@ -24,6 +24,8 @@ class Codec:
     """It is given text, lists and structs as they are, and not just the bytes in them."""
     takes_text = False
     """Text is given to it as UTF-8, and not refused."""
+    takes_arrays = False
+    """It is given arrays that their format has parsed already, as a tar's `.npy` members are."""
     is_costly = True
     """It does enough work outside the GIL to be worth threads."""
     makes_tensors = True

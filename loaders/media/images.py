@@ -45,12 +45,7 @@ class Images:
     """Gives the bytes that a batch is decoded into."""
 
     def __post_init__(self) -> None:
-        # Pillow's own limit would override the user's. It is process-wide, so it is raised here,
-        # where a dataset is made or unpickled, and never by a decoding thread.
-        most = settings.PIXELS.value
-        if Image.MAX_IMAGE_PIXELS is not None and most > 2 * Image.MAX_IMAGE_PIXELS:
-            Image.MAX_IMAGE_PIXELS = most
-        Image.init()
+        prepare_pillow()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.mode, self.size, self.allocate)
@@ -115,6 +110,17 @@ class Images:
         if into is not None and into.shape == pixels.shape:
             into[...] = pixels
         return pixels
+
+
+def prepare_pillow() -> None:
+    """Load its formats, and raise its own limit, which would override the user's.
+
+    That is process-wide, so it is done where a dataset is made or unpickled, and not on threads.
+    """
+    most = settings.PIXELS.value
+    if Image.MAX_IMAGE_PIXELS is not None and most > 2 * Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = most
+    Image.init()
 
 
 def content_of(value: Any, folder_of: Callable[[int], str], place: int) -> Any:

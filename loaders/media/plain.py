@@ -35,6 +35,7 @@ class Json(Codec):
 class Function(Codec):
     function: Callable[[bytes], Any]
     takes_text, is_costly, makes_tensors, runs_python = True, False, False, True
+    takes_arrays = True
 
     def decode(self, job: Job) -> list[Any]:
         try:

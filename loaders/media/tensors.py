@@ -20,11 +20,11 @@ from loaders.media.codec import Codec, Job, library
 class Tensors(Codec):
     name: str
     load: Callable[[bytes], Any]
-    is_costly = False
+    is_costly, takes_arrays = False, True
 
     def decode(self, job: Job) -> list[Any]:
         try:
-            return list(map(self.load, job.contents))
+            return [self.load(each) if isinstance(each, bytes) else each for each in job.contents]
         except ShardcatError:
             raise
         except UnpicklingError:

@@ -2,10 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from loaders import settings
 from loaders.errors import RowError
+
+_SLACK_SECONDS = 0.5
 
 
 class Timeline:
@@ -21,9 +24,10 @@ class Timeline:
         keys = [at for at, packet in enumerate(self._packets) if packet.is_keyframe]
         if not keys:
             raise RowError("its video has no key frame")
-        self._is_timed = stream.container.format.name != "avi" and all(
-            packet.pts is not None for packet in self._packets
-        )
+        stamps = {packet.pts for packet in self._packets} - {None}
+        self._is_timed = stream.container.format.name != "avi" and len(stamps) == listed
+        if self._is_timed and _ends_early(stream, max(self._packets, key=attrgetter("pts"))):
+            raise RowError(f"its video is cut short, after {listed:,} frames")
         if not self._is_timed:  # Frames can then only be counted, from the start.
             self.times = list(range(len(self._packets) - keys[0]))
             self._keys, self._key_times = keys[:1], [0]
@@ -54,7 +58,13 @@ class Timeline:
             key = self._keys[bisect_right(self._key_times, time) - 1]
             if key > self._next:
                 decoded = self._from(key, wanted)
-            if (frame := next((f for at, f in decoded if at == time), None)) is None:
+            frame = next((f for at, f in decoded if at >= time), None)
+            if self._is_timed and (frame is None or frame.pts != time) and len(self._keys) > 1:
+                # With intra refresh, a key frame is only where recovery starts.
+                self._keys, self._key_times = self._keys[:1], self._key_times[:1]
+                decoded = self._from(self._keys[0], wanted)
+                frame = next((f for at, f in decoded if at >= time), None)
+            if frame is None or (self._is_timed and frame.pts != time):
                 raise RowError(f"its video is damaged, and lacks frame {number:,}")
             yield number, frame
 
@@ -74,6 +84,15 @@ class Timeline:
 def _is_indexed(stream: Any, listed: int) -> bool:
     """Whether an MP4's index has frames that the file lacks."""
     return "mp4" in stream.container.format.name and listed < len(stream.index_entries)
+
+
+def _ends_early(stream: Any, last: Any) -> bool:
+    """Whether a Matroska file says that its only stream is longer."""
+    container = stream.container
+    if "matroska" not in container.format.name or len(container.streams) > 1:
+        return False
+    end = (last.pts + (last.duration or 0)) * stream.time_base
+    return bool(last.duration and (container.duration or 0) / 1e6 > end + _SLACK_SECONDS)
 
 
 def check_pixels(width: int, height: int, frames: int) -> None:

@@ -81,5 +81,11 @@ class Video(Codec):
 
 def _upright(frame: Any) -> Array:
     check_pixels(frame.width, frame.height, 1)
-    pixels: Array = frame.to_ndarray(format="rgb24")
-    return np.rot90(pixels, round(frame.rotation / 90))
+    pixels: Array = frame.to_ndarray(format="rgb24", threads=1)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    # It takes the stored (x, y) to (ax + cy, bx + dy), so it may mirror as well as turn.
+    a, b, _, c, d = np.frombuffer(matrix, np.int32, 5).tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

@@ -216,7 +216,8 @@ def _outline(
         return None
     if isinstance(value, str) and codec.takes_text:
         value = value.encode(errors="surrogatepass")
-    if not isinstance(value, bytes) and not codec.takes_any_value:
+    is_array = codec.takes_arrays and isinstance(value, np.ndarray)
+    if not (isinstance(value, bytes) or is_array or codec.takes_any_value):
         hint = ". If it is a path, build with --files" if isinstance(value, str) else ""
         raise RowError(f"it holds a {type(value).__name__}, and its decoder takes bytes{hint}")
     found.append(value)

@@ -54,11 +54,11 @@ def _m4a(samples, rate):
     return out.getvalue()
 
 
-def video_bytes(frames=40, format="mp4", codec="libx264", size=(48, 64)):
+def video_bytes(frames=40, format="mp4", codec="libx264", size=(48, 64), **options):
     """Ten frames a second. Frame n is grey, of level 5n."""
     av = pytest.importorskip("av")
     with av.open(out := io.BytesIO(), "w", format) as container:
-        stream = container.add_stream(codec, 10, {"g": "12", "bf": "2", "qmax": "2"})
+        stream = container.add_stream(codec, 10, {"g": "12", "bf": "2", "qmax": "2"} | options)
         (stream.height, stream.width), stream.pix_fmt = size, "yuv420p"
         for number in range(frames):
             grey = np.full((*size, 3), 5 * number, np.uint8)

@@ -49,9 +49,8 @@ class Cut(NamedTuple):
 
     def reduced(self, factor: int) -> "Cut":
         """The same for a picture that was decoded so many times smaller."""
-        edges = self.top, self.left, self.top + self.height, self.left + self.width
-        top, left, bottom, right = (round(edge / factor) for edge in edges)
-        return Cut(top, left, bottom - top, right - left, *self[4:])
+        top, left, height, width = (edge // factor for edge in self[:4])
+        return Cut(top, left, height, width, *self[4:])
 
 
 def cuts_of(view: Image, sizes: Ints, draws: Array) -> list[Cut]:

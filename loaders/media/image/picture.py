@@ -20,17 +20,23 @@ class Picture:
     def __init__(self, content: bytes, exif: bool) -> None:
         self._content, self._header = content, jpeg.inspect(content)
         self._rotation: Image.Transpose | None = None
+        self.has_palette = False
         if self._header and not (exif and self._header.tagged):
             height, width = self._header[:2]
             self.is_jpeg = True
         else:
             image = open_image(content)
+            self.has_palette = image.mode == "P"
             turn = orientation(image) if exif else 1
             self._rotation, self.is_jpeg = ROTATIONS.get(turn), image.format in ("JPEG", "MPO")
             # Pillow turns a TIFF by itself, and its size says so already.
             width, height = image.size[:: -1 if 5 <= turn <= 8 and image.format != "TIFF" else 1]
         self.size = height, width
         """When it is upright."""
+
+    @property
+    def is_turned(self) -> bool:
+        return self._rotation is not None
 
     def check(self, most_pixels: int) -> None:
         height, width = self.size
@@ -54,6 +60,7 @@ class Picture:
     def _with_pillow(self, mode: str | None, factor: int) -> Array:
         image = open_image(self._content)
         stored = _raw_mode(image) if mode is None else ""
+        most = _pgm_limit(image) if mode is None else None
         if ";16" in stored and len(image.getbands()) > 1:
             raise RowError(
                 "its image has several channels of 16 bits, of which Pillow would keep 8. "
@@ -70,9 +77,43 @@ class Picture:
         pixels = np.array(image if rotation is None else image.transpose(rotation))
         if pixels.dtype == bool:
             pixels = np.minimum(pixels.view(np.uint8), 1)  # Pillow's true is 255.
+        elif most:
+            pixels = np.rint(pixels * (most / (255 if most < 256 else 65535))).astype(pixels.dtype)
         elif stored in _STRETCHED:
             pixels //= _STRETCHED[stored]
         return np.atleast_3d(pixels.astype(pixels.dtype.newbyteorder("="), copy=False))
+
+
+class Stored:
+    """An array that stands for a picture, such as a depth map from `.npy`. It is HW or HWC."""
+
+    is_turned = has_palette = False
+
+    def __init__(self, array: Array) -> None:
+        if array.ndim not in (2, 3) or not array.size:
+            raise RowError(f"its array has the shape {array.shape}, and no height and width")
+        self._array, self.size = np.atleast_3d(array), (array.shape[0], array.shape[1])
+
+    def check(self, most_pixels: int) -> None:
+        """It is in memory already."""
+
+    def factor_for(self, most: float) -> int:
+        return 1
+
+    def pixels(self, mode: str | None, factor: int, bottom: int) -> Array:
+        if mode is not None:
+            raise RowError("it is an array, which only Image(mode=None) takes")
+        return self._array
+
+
+def opened(content: bytes | Array, exif: bool) -> Picture | Stored:
+    return Stored(content) if isinstance(content, np.ndarray) else Picture(content, exif)
+
+
+def _pgm_limit(image: Image.Image) -> int | None:
+    """The largest value of a PGM or PPM, if Pillow will spread its values over a whole range."""
+    name, *_, arguments = (getattr(image, "tile", None) or [("", None)])[0]
+    return int(arguments[-1]) if name.startswith("ppm") and isinstance(arguments, tuple) else None
 
 
 def _raw_mode(image: Image.Image) -> str:

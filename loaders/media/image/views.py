@@ -1,7 +1,10 @@
 """Decode each picture of a column once, and make all its views."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from loaders.media.codec import Codec, Job
 from loaders.media.image import render
 from loaders.media.image.cuts import DRAWS, Cut, cuts_of
 from loaders.media.image.options import Image, Size
-from loaders.media.image.picture import Picture
+from loaders.media.image.picture import Picture, Stored, opened
 
 _LEFT_TO_RESIZE = 2  # After the DCT has shrunk it. With less, its coarser filter would show.
 _SAME_SHAPE = 0.02
@@ -24,6 +27,7 @@ class ImageViews(Codec):
     is_list: bool
     leader: tuple[str, bool] | None = None
     """The column that it is like, and whether that one heeds EXIF."""
+    takes_arrays = True
 
     @property
     def draws(self) -> int:
@@ -50,15 +54,15 @@ class ImageViews(Codec):
         ]
         return Several(columns) if self.is_list else columns[0]
 
-    def planned(self, job: Job) -> tuple[list[Picture], list[Size], list[list[Cut]]]:
+    def planned(self, job: Job) -> tuple[list[Picture | Stored], list[Size], list[list[Cut]]]:
         """The pictures, the sizes that they are cut by, and each view's cut of each."""
         most, first = settings.PIXELS.value, self.views[0]
-        pictures = [Picture(content, first.exif) for content in job.contents]
+        pictures = [opened(content, first.exif) for content in job.contents]
         for picture in pictures:
             picture.check(most)
         sizes = [picture.size for picture in pictures]
-        if self.leader and any(view.size or view.resize for view in self.views):
-            sizes = list(map(self._leading_size, sizes, job.leaders))
+        if self.leader:
+            sizes = list(map(self._leading_size, pictures, job.leaders))
         draws = np.split(job.draws, len(self.views), axis=1)
         cuts = [cuts_of(v, np.array(sizes), own) for v, own in zip(self.views, draws, strict=True)]
         for view, own in zip(self.views, cuts, strict=True):
@@ -66,10 +70,21 @@ class ImageViews(Codec):
                 settings.PIXELS.check(max(cut.size[0] * cut.size[1] for cut in own), "its resize")
         return pictures, sizes, cuts
 
-    def _leading_size(self, size: Size, content: bytes | None) -> Size:
+    def _leading_size(self, own: Picture | Stored, content: Any) -> Size:
+        size = own.size
         if content is None or self.leader is None:
             return size
-        name, (height, width) = self.leader[0], Picture(content, self.leader[1]).size
+        name, leader = self.leader[0], opened(content, self.leader[1])
+        if own.has_palette and self.views[0].mode:
+            _warn(f"A palette image that is like {name!r} loses its ids. Give it mode=None.")
+        if leader.is_turned and not own.is_turned:
+            _warn(
+                f"A picture in {name!r} is turned by its EXIF, and the one like it is not. If that "
+                f"was drawn on the stored pixels, give {name!r} exif=False."
+            )
+        if not any(view.size or view.resize for view in self.views):
+            return size
+        height, width = leader.size
         if abs(size[0] * width / height - size[1]) > max(_SAME_SHAPE * size[1], 1):
             raise RowError(
                 f"its {size[1]} x {size[0]} image is not shaped like the {width} x {height} one in "
@@ -78,7 +93,7 @@ class ImageViews(Codec):
         return height, width
 
     def _draw(
-        self, picture: Picture, size: Size, cuts: list[Cut], rooms: list[Column], at: int
+        self, picture: Picture | Stored, size: Size, cuts: list[Cut], rooms: list[Column], at: int
     ) -> None:
         mode, is_own = self.views[0].mode, size == picture.size
         factor, bottom = 1, picture.size[0]
@@ -90,10 +105,17 @@ class ImageViews(Codec):
         for cut, room in zip(cuts, rooms, strict=True):
             if mode is None:
                 room[at] = render.nearest(pixels, cut, *scales)
-            elif is_own:
+            elif is_own and not any(edge % factor for edge in cut[:4]):
                 render.smooth(pixels, cut.reduced(factor) if factor > 1 else cut, room[at])
+            elif is_own:  # Its box now ends inside pixels.
+                render.smooth_box(pixels, cut, 1 / factor, 1 / factor, room[at])
             else:
                 render.smooth_box(pixels, cut, *scales, room[at])
+
+
+@cache
+def _warn(message: str) -> None:
+    logging.getLogger("shardcat").warning("%s", message)
 
 
 def _room(view: Image, cuts: list[Cut], job: Job) -> Column:

@@ -1,5 +1,8 @@
 """`loaders.Audio`, `loaders.Video` and `annotate --media-info`."""
 
+import gc
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -108,3 +111,38 @@ def test_media_info(cat):
         (True, 2.5, None, None, 64, 48, 25),
         *[(False, *[None] * 6)] * 2,
     ]
+
+
+def test_sound_from_pipes_and_telephones_and_workers_forked_afterwards(cat):
+    flac, wav = (bytearray(sound_bytes(tone(), 8000, format)) for format in ("FLAC", "WAV"))
+    flac[22:26], wav[40:44] = bytes(4), bytes(4)  # Their lengths.
+    pytest.importorskip("soundfile").write("gsm.wav", tone(), 8000, "GSM610")
+    build(cat, [bytes(flac), bytes(wav), Path("gsm.wav").read_bytes()])
+    *lossless, lossy = decoded(cat, Audio())
+    assert np.allclose(lossless, tone(), atol=1e-4)
+    assert pitch(lossy, 8000) == pytest.approx(440, abs=3)
+
+    dataset = dataset_of(cat, decoders={"x": Audio()}, transform=lambda row: gc.collect())
+    assert len(list(Loader(dataset, 1, num_workers=1))) == 3
+
+
+def test_intra_refresh_and_a_cut_matroska(cat):
+    whole = video_bytes(40, "matroska")
+    build(cat, [video_bytes(40, **{"intra-refresh": "1"}), whole[: len(whole) * 3 // 4]])
+    dataset = dataset_of(cat, decoders={"x": Video(4)})
+    assert frame_numbers(dataset[0]["x"]) == [0, 13, 26, 39]
+    with pytest.raises(ShardcatError, match="cut short"):
+        dataset[1]
+
+
+@pytest.mark.parametrize(("degrees", "mirror"), [(90, False), (180, False), (0, True), (90, True)])
+def test_frames_are_turned_and_mirrored_as_they_are_shown(cat, degrees, mirror):
+    av, stored = pytest.importorskip("av"), np.zeros((32, 48, 3), np.uint8)
+    stored[:16, :16] = 255
+    with av.open("s.mp4", "w") as container:
+        stream = container.add_stream("libx264", 10, width=48, height=32)
+        stream.set_display_rotation(degrees, hflip=mirror)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(stored)), *stream.encode(None)])
+    build(cat, [Path("s.mp4").read_bytes()])
+    shown = np.rot90(stored[..., 0], degrees // 90)[:, :: -1 if mirror else 1]
+    assert np.array_equal(decoded(cat, Video(1))[0][0, 0] > 127, shown > 127)

@@ -19,6 +19,7 @@ from tests.support import (
     fetch,
     image_bytes,
     read_all,
+    run_python,
     write_bytes,
     write_jsonl,
     write_parquet,
@@ -197,3 +198,19 @@ def test_a_mask_with_no_decoder_gets_a_warning(cat, caplog):
     assert not caplog.text
     dataset_of(cat)
     assert "decoders={'seg.png': loaders.Image(mode=None)}" in caplog.text
+
+
+def test_set_epoch_reaches_persistent_workers(cat, photos):
+    dataset = dataset_of(cat, columns=["jpg"], decoders={"jpg": CROP})
+    loader = DataLoader(dataset, 6, num_workers=1, persistent_workers=True)
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        (batch,) = loader
+        assert torch.equal(batch["jpg"][0], dataset[0]["jpg"])
+
+
+def test_decode_needs_no_dataset_before_it():
+    png = image_bytes(photo(0, 3, 4))
+    batch = f"pyarrow.record_batch({{'sample_id': [0], 'x': [{png!r}]}})"
+    decoded = f"loaders.decode({batch}, {{'x': loaders.Image()}})['x']"
+    assert run_python("-c", f"import loaders, pyarrow; print(*{decoded}.shape)").ok() == "1 3 3 4\n"

@@ -205,3 +205,18 @@ def test_a_cut_jpeg_is_bad_wherever_its_crop_lies(cat):
 def test_options_that_cannot_work(options, problem):
     with pytest.raises(ShardcatError, match=problem):
         Image(**options)
+
+
+def test_arrays_and_pgms_follow_their_photo_and_doubtful_masks_get_a_warning(cat, caplog):
+    (turned := PIL.Image.Exif())[0x0112] = 3
+    depth = np.arange(6, dtype="f4").reshape(2, 3)
+    palette = image_bytes(PIL.Image.fromarray(photo(0, 2, 3)).convert("P"))
+    members = {"0.jpg": image_bytes(photo(0, 20, 30), "JPEG", exif=turned), "0.npy": depth}
+    write_tar("s.tar", members | {"0.pgm": b"P5 3 2 19\n" + bytes(range(6)), "0.png": palette})
+    cat.build("s.tar")
+    decoders = dict.fromkeys(("npy", "pgm"), Image(mode=None, like="jpg"))
+    decoders |= {"jpg": Image((2, 3), flip=1), "png": Image(like="jpg")}
+    row = dataset_of(cat, decoders=decoders)[0]
+    assert row["npy"].tolist() == row["pgm"].tolist() == [[[2, 1, 0], [5, 4, 3]]]
+    assert "give 'jpg' exif=False" in caplog.text
+    assert "loses its ids" in caplog.text
