@@ -128,6 +128,8 @@ class _Field:
     def _need_payload(self, file: File) -> None:
         if self._payload is False:
             raise file.bad(f"holds {self._name!r} as a whole file per row", "Do not --index it.")
+        if self._payload is None:  # Those so far were blank.
+            self._pieces = list(map(types.lengths, self._pieces))
         self._payload = True
 
     def _decide(self, array: pa.Array, values: pa.Array | None) -> None:

@@ -5,9 +5,9 @@ import pyarrow.compute as pc
 
 from loaders.arrays.columns import is_bytes, is_list, is_number, is_text
 from loaders.arrays.widen import TEXT, conform, fit_for_struct
+from loaders.formats.base import MEAN_BINARY_BYTES
 
 _MEAN_BYTES = 256
-_MEAN_BINARY_BYTES = 64
 _MEAN_ITEMS = 32
 TOKEN_LISTS = ("tokens", "input_ids", "token_ids", "attention_mask")
 
@@ -86,7 +86,7 @@ def is_large(array: pa.Array, name: str) -> bool:
             return True
         if numbers:
             return False
-    most = _MEAN_BINARY_BYTES if is_bytes(array.type) else _MEAN_BYTES
+    most = MEAN_BINARY_BYTES if is_bytes(array.type) else _MEAN_BYTES
     return bool(array.nbytes - 8 * present > most * present)
 
 

@@ -93,6 +93,10 @@ class File:
         return ShardcatError(f"{self.path} {problem}. {remedy}")
 
 
+MEAN_BINARY_BYTES = 64
+"""Binary values that are longer on average are payload."""
+
+
 @dataclass
 class Chunk:
     """Consecutive rows of a file, as a scan sees them."""

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -17,6 +18,7 @@ from loaders.formats import compression
 from loaders.formats.base import File, Options
 
 _BLOCK_BYTES = 4 << 20
+_FAR_APART = 1024
 _MARKS = {
     codecs.BOM_UTF8: None,
     codecs.BOM_UTF32_LE: "utf-32",
@@ -30,20 +32,38 @@ _MARKS = {
 class Lines:
     """Consecutive lines, without their endings."""
 
-    texts: list[bytes]
+    source: list[bytes] | bytes
+    """Their texts, or a block of the file that holds them all."""
     offsets: Ints
     lengths: Ints
     numbers: Ints
     """As an editor counts them: from 1, with the empty ones."""
+    origin: int = 0
+    """The block's offset in the file."""
 
-    def take(self, places: Sequence[int]) -> "Lines":
-        kept = list(places)
-        texts = [self.texts[at] for at in kept]
-        return Lines(texts, self.offsets[kept], self.lengths[kept], self.numbers[kept])
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @cached_property
+    def texts(self) -> list[bytes]:
+        if isinstance(block := self.source, list):
+            return block
+        starts = self.offsets - self.origin
+        spans = zip(starts.tolist(), (starts + self.lengths).tolist(), strict=True)
+        return [block[start:end] for start, end in spans]
+
+    def take(self, places: Sequence[int] | Ints) -> "Lines":
+        kept, source = np.asarray(places, np.int64), self.source
+        source = [source[at] for at in kept.tolist()] if isinstance(source, list) else source
+        return Lines(
+            source, self.offsets[kept], self.lengths[kept], self.numbers[kept], self.origin
+        )
 
     def without_blanks(self) -> "Lines":
-        if self.lengths.all() and not any(map(bytes.isspace, self.texts)):
-            return self
+        if isinstance(self.source, bytes) and self.lengths.all():
+            firsts = np.frombuffer(self.source, np.uint8)[self.offsets - self.origin]
+            if not np.count_nonzero(firsts <= 32):
+                return self
         return self.take([at for at, text in enumerate(self.texts) if text.strip()])
 
 
@@ -96,7 +116,7 @@ def lines_in(file: File, stream: BinaryIO, offset: int, empty_too: bool = False)
     number = 1
     for block in _blocks(stream, longest + 2):
         data = np.frombuffer(block, np.uint8)
-        ends = np.flatnonzero(data == 10)
+        ends = places_of(b"\n", block)
         if block[-1] != 10:
             ends = np.append(ends, len(block))
         starts = np.concatenate([[0], ends[:-1] + 1])
@@ -105,9 +125,7 @@ def lines_in(file: File, stream: BinaryIO, offset: int, empty_too: bool = False)
         if lengths.max() > longest:
             raise settings.LINE.refusal(f"{file.path} line {number + int(lengths.argmax()):,}")
         kept = np.arange(len(ends)) if empty_too else np.flatnonzero(lengths)
-        spans = zip(starts[kept].tolist(), ends[kept].tolist(), strict=True)
-        texts = [block[start:end] for start, end in spans]
-        yield Lines(texts, starts[kept] + offset, lengths[kept], kept + number)
+        yield Lines(block, starts[kept] + offset, lengths[kept], kept + number, offset)
         offset += len(block)
         number += len(ends)
 
@@ -116,12 +134,35 @@ def _blocks(stream: BinaryIO, most: int) -> Iterator[bytes]:
     """Runs of whole lines, except that a line is cut once it is past `most` bytes."""
     block = stream.read(_BLOCK_BYTES)
     cr_alone = b"\n" not in block and b"\r" in block[:-1]
+    is_on_disk = isinstance(getattr(stream, "raw", None), io.FileIO) and not cr_alone
     while block:
         if cr_alone:
             yield (block + _through_cr(stream, most)).replace(b"\r", b"\n")
         else:
             yield block + stream.readline(most)
+        if is_on_disk:
+            yield from iter(partial(_whole_lines, stream, most), b"")
         block = stream.read(_BLOCK_BYTES)
+
+
+def _whole_lines(file: BinaryIO, most: int) -> bytes:
+    """A block, with its end found first, which saves copying it once more."""
+    start = file.tell()
+    file.seek(start + _BLOCK_BYTES)
+    size = _BLOCK_BYTES + len(file.readline(most))
+    file.seek(start)
+    return file.read(size)
+
+
+def places_of(byte: bytes, block: bytes) -> Ints:
+    """Where they lie far apart, a search for each is faster than a look at every byte."""
+    found, at = list[int](), block.find(byte)
+    while at >= 0:
+        found.append(at)
+        if len(found) > 64 + at // _FAR_APART:
+            return np.flatnonzero(np.frombuffer(block, np.uint8) == ord(byte))
+        at = block.find(byte, at + 1)
+    return np.array(found, np.int64)
 
 
 def _through_cr(stream: BinaryIO, most: int) -> bytes:
@@ -135,13 +176,14 @@ def peek(stream: BinaryIO) -> bytes:
     return cast(io.BufferedReader, stream).peek()
 
 
-def as_text(file: File, texts: Sequence[bytes], numbers: Ints, first_row: int) -> pa.Array:
+def as_text(file: File, texts: list[bytes] | pa.Array, numbers: Ints, first_row: int) -> pa.Array:
     """A value for each row from `first_row` on. `numbers` are their lines."""
+    binary = pa.array(texts, pa.large_binary()) if isinstance(texts, list) else texts
     try:
-        return pa.array(texts, pa.large_binary()).cast(pa.large_string())
+        return binary.cast(pa.large_string())
     except pa.ArrowInvalid:
         values: list[str | None] = []
-    for at, text in enumerate(texts):
+    for at, text in enumerate(binary.to_pylist()):
         try:
             values.append(text.decode())
         except UnicodeError:

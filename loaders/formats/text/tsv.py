@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -30,6 +30,7 @@ from loaders.formats.text.cells import (
 )
 from loaders.formats.text.lines import Lines, as_text, not_utf8, read_lines
 from loaders.formats.text.margins import FIRST_ROWS, Row, note_margins, note_title, title_lines
+from loaders.formats.text.tsv_cells import Cells, columns_in
 
 _LONGEST_NAME = 200
 _ALL_QUOTED = re.compile(rb'(?: *"(?:[^"]|"")*+" *(?:\t|\Z))+')
@@ -41,21 +42,22 @@ def scan(file: File) -> Iterator[Chunk]:
     check_names(file, names)
     kept = {name for name in names if not is_unnamed(name) or file.options.columns}
     first, last = list[Row](), list[Row]()
+    payload: dict[str, int] = {}
     for lines in _rows(file):
-        rows = _cells(file, lines, count, names)
-        columns = zip(names, zip(*rows, strict=True), strict=False)
+        columns = _columns(file, lines, count, names)
+        chunk = Chunk(len(lines), {}, spans=(lines.offsets, lines.lengths))
         # A tab at the end of every line makes a column with neither a name nor any content.
-        values = {
-            name: _column(file, name, cells, lines.numbers, count)
-            for name, cells in columns
-            if name in kept or any(cells)
-        }
-        kept.update(values)
+        kept.update(name for name, cells in zip(names, columns, strict=True) if not cells.is_blank)
+        for name, cells in zip(names, columns, strict=True):
+            if name in kept:
+                _add(file, chunk, name, cells, lines.numbers, count, payload)
         offsets.append(lines.offsets)
-        first = first or _glimpse(lines.numbers[:FIRST_ROWS], rows[:FIRST_ROWS])
-        last = _glimpse(lines.numbers[-1:], rows[-1:])
-        size, count = size + int(lines.lengths.sum()), count + len(rows)
-        yield Chunk(len(rows), values, spans=(lines.offsets, lines.lengths))
+        first = first or _glimpse(lines, columns, range(min(len(lines), FIRST_ROWS)))
+        last = _glimpse(lines, columns, [len(lines) - 1])
+        size, count = size + int(lines.lengths.sum()), count + len(lines)
+        yield chunk
+    if sizes := {name: total for name, total in payload.items() if total}:
+        yield Chunk(0, dict.fromkeys(sizes, pa.nulls(0, pa.large_binary())), unread=sizes)
     if not count:
         yield Chunk(0, {name: pa.nulls(0) for name in names if name in kept})
     notes = {key: value for key in ("quoted", "title") if (value := file.memo.get(key))}
@@ -112,12 +114,14 @@ def _cells_of(file: File, record: bytes) -> list[bytes]:
     return tsv_quotes.unquoted(record) if is_quoted else record.split(b"\t")
 
 
+def _columns(file: File, lines: Lines, first_row: int, names: list[str]) -> list[Cells]:
+    if not file.memo.get("quoted") and (found := columns_in(lines, len(names))):
+        return found
+    return list(map(Cells.of, zip(*_cells(file, lines, first_row, names), strict=True)))
+
+
 def _cells(file: File, lines: Lines, first_row: int, names: list[str]) -> list[list[bytes]]:
     """Those of a bad row are empty."""
-    if not file.memo.get("quoted"):
-        rows = list(map(_split, lines.texts))
-        if set(map(len, rows)) == {len(names)}:
-            return rows
     rows = []
     for at, (text, number) in enumerate(zip(lines.texts, lines.numbers.tolist(), strict=True)):
         try:
@@ -142,8 +146,8 @@ def _shown(cells: list[bytes]) -> list[str]:
     return [cell[:1000].decode(errors="replace") for cell in cells]
 
 
-def _glimpse(numbers: Ints, rows: list[list[bytes]]) -> list[Row]:
-    return list(map(Row, numbers.tolist(), map(_shown, rows)))
+def _glimpse(lines: Lines, columns: list[Cells], rows: Iterable[int]) -> list[Row]:
+    return [Row(int(lines.numbers[row]), _shown([c[row] for c in columns])) for row in rows]
 
 
 def _records(file: File) -> Iterator[Lines]:
@@ -211,21 +215,42 @@ def _rows(file: File) -> Iterator[Lines]:
     given, first = "\t".join(file.options.columns).encode(), True
     title = 0 if given else _noted(file, "title", lambda file: _title(file, _head(file)))
     for lines in _records(file):
-        if first and (top := int(lines.numbers.searchsorted(title + 1))) < len(lines.texts):
+        if first and (top := int(lines.numbers.searchsorted(title + 1))) < len(lines):
             first = False
-            lines = lines.take(
-                range(top + (not given or lines.texts[0] == given), len(lines.texts))
-            )
-        if lines.texts and not first:
+            has_header = not given or lines.take([0]).texts[0] == given
+            lines = lines.take(np.arange(top + has_header, len(lines)))
+        if len(lines) and not first:
             yield lines
 
 
-def _column(
-    file: File, name: str, cells: tuple[bytes, ...], numbers: Ints, first_row: int
-) -> pa.Array:
-    if name in file.options.base64:
-        return decode_column(file, name, cells, numbers, first_row)
-    return as_text(file, cells, numbers, first_row)
+def _add(
+    file: File,
+    chunk: Chunk,
+    name: str,
+    cells: Cells,
+    numbers: Ints,
+    first_row: int,
+    payload: dict[str, int],
+) -> None:
+    """`payload` has the bytes so far of each decided base64 column, or 0 if it is indexed."""
+    if name not in file.options.base64:
+        chunk.values[name] = as_text(file, cells.as_binary(), numbers, first_row)
+        return
+    sizes = cells.decoded_sizes()
+    is_payload = bool(payload.get(name))
+    if name not in payload and sizes.any():
+        chosen, are_images = file.choice and file.choice(name), cells.are_images(sizes)
+        is_payload = (are_images or cells.are_large(sizes)) if chosen is None else chosen
+        payload[name] = 0
+        if is_payload and are_images:
+            chunk.kinds[name] = "image"
+    if is_payload:
+        payload[name] += int(sizes.sum())
+        chunk.lengths[name] = pa.array(sizes, mask=sizes == 0)
+    else:
+        chunk.values[name] = decode_column(
+            file, name, cells.as_binary().to_pylist(), numbers, first_row
+        )
 
 
 def _line_index(file: File) -> tuple[str, Ints] | None:
@@ -237,7 +262,7 @@ def _line_index(file: File) -> tuple[str, Ints] | None:
                 content = index.read()
             if path.endswith(".8b"):
                 return path, np.frombuffer(content, "<i8")
-            return path, np.array(list(map(int, content.split())), np.int64)
+            return path, pa.array(content.split(), pa.large_string()).cast(pa.int64()).to_numpy()
         except FileNotFoundError:
             continue
         except (OSError, ValueError, OverflowError):

@@ -25,6 +25,8 @@ def has_quoted_cell(text: bytes) -> bool:
 
 
 def has_quoted_cells(lines: Lines) -> bool:
+    if isinstance(lines.source, bytes) and b'"' not in lines.source:
+        return False
     return has_quoted_cell(b"\t".join(lines.texts))
 
 

@@ -85,7 +85,7 @@ def test_a_bad_row_decides_no_type(cat):
 def test_bad_base64_far_into_a_file(cat, suffix, gap):
     lines = (f"{row}{gap}{'!' if row == 9000 else 'QUJD' * 130}\n" for row in range(9002))
     write_bytes(f"data/a.{suffix}", "".join([f"n{gap}blob\n", *lines]).encode())
-    cat.build("data", base64=["blob"], skip_bad_rows=True)
+    cat.build("data", base64=["blob"], index="blob", skip_bad_rows=True)
     assert column(cat, "SELECT row_idx FROM bad_rows") == [9000]
     assert [int(r["n"]) for r in rows_of(cat, f"{EVERYTHING} WHERE row_idx > 8998")] == [8999, 9001]
 
