@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from loaders.media.audio import Audio
     from loaders.media.image.options import Image
     from loaders.media.video import Video
-    from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards, Stream
+    from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards, Stream, SubBatches
     from loaders.read.references import Pick
     from loaders.sampler import BatchSampler
 
@@ -36,6 +36,7 @@ __all__ = [
     "ShardcatError",
     "Shards",
     "Stream",
+    "SubBatches",
     "TrimPadding",
     "Video",
     "decode",
@@ -52,7 +53,9 @@ _HOMES = {
     "Pick": "read.references",
     "TrimPadding": "collate",
     "decode": "decoded",
-} | dict.fromkeys(("Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream"), "order.rules")
+} | dict.fromkeys(
+    ("Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"), "order.rules"
+)
 
 
 def __getattr__(name: str) -> object:

@@ -16,7 +16,7 @@ from loaders.errors import ShardcatError, UsageError
 from loaders.feed.bad_rows import BadRows
 from loaders.feed.batches import BatchMaker
 from loaders.feed.cursor import Cursor
-from loaders.feed.device import Delivery, Mover, checked_device, pinned_bytes
+from loaders.feed.device import Delivery, Mover, checked_device, pinned, pinned_bytes
 from loaders.feed.filler import Filler
 from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs, leaving_jpegs
 from loaders.feed.prefetch import prefetched
@@ -39,7 +39,8 @@ class Loader:
 
     `batch_size` is per rank, and rank r takes the r-th slice of each global batch. A batch is a
     dict of columns, unless `collate_fn` makes something else of its rows. Iterating goes on from
-    where the last loop stopped, and after a whole epoch moves to the next.
+    where the last loop stopped, and after a whole epoch moves to the next. With `endless`, a loop
+    never stops. `prefetch` is how many batches, at least, each worker makes ahead.
 
     With `on_error="replace"`, a row that cannot be decoded is replaced by another and logged to
     `error_log`, until such rows pass `max_error_rate`. `decode="gpu"` decodes JPEGs on the device.
@@ -63,6 +64,9 @@ class Loader:
         error_log: str | os.PathLike[str] | None = None,
         max_error_rate: float = 0.01,
         decode: Literal["cpu", "gpu"] = "cpu",
+        endless: bool = False,
+        prefetch: int | None = None,
+        pin_memory: bool = False,
     ) -> None:
         if on_error not in ("raise", "replace"):
             raise UsageError(f"on_error is {on_error!r}. Choose 'raise' or 'replace'.")
@@ -73,6 +77,9 @@ class Loader:
             handle_of(dataset), batch_size, shuffle, seed, batching, drop_last, rank, world_size
         )
         self._num_workers = whole_number("num_workers", num_workers, 0)
+        self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch)
+        self._endless = endless
+        self._pins = pin_memory and device is None and torch.cuda.is_available()
         self._collate_fn, self._replace = collate_fn, on_error == "replace"
         target = None if device is None else checked_device(device)
         self._to_gpu = target is not None and target.type == "cuda"
@@ -91,7 +98,7 @@ class Loader:
         return self._cursor.refresh().steps
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches(endless=False)
+        return self._batches(self._endless)
 
     def endless(self) -> Iterator[Any]:
         """Batches from here on, epoch after epoch, with no pause between them."""
@@ -187,7 +194,7 @@ class Loader:
         plan = cursor.refresh()
         key = plan, cursor.rank, self.dataset.transform, os.getpid()
         if self._workers is None or self._workers[0] != key:
-            allocate = pinned_bytes if self._to_gpu else reused_bytes
+            allocate = pinned_bytes if self._to_gpu or self._pins else reused_bytes
             self._maker = maker = BatchMaker(
                 self._for_device(allocate),
                 self.dataset.transform,
@@ -198,7 +205,7 @@ class Loader:
                 self._replace,
             )
             self._filler = Filler(maker.handle.reader, plan, cursor.rank, cursor.ranks)
-            self._workers = key, _workers_for(maker, self._num_workers, allocate)
+            self._workers = key, _workers_for(maker, self._num_workers, self._prefetch, allocate)
         return self._workers[1]
 
     def _batches(self, endless: bool) -> Generator[Any]:
@@ -219,7 +226,7 @@ class Loader:
                 now = time.perf_counter()
                 self._waited += now - asked
                 self._seconds, handed = self._seconds + now - handed, now
-                yield result.batch
+                yield pinned(result.batch, borrowed) if self._pins else result.batch
                 asked = time.perf_counter()
                 if self._pass is not this_pass:
                     raise ShardcatError(
@@ -256,14 +263,16 @@ class Loader:
                 yield from made(run)
 
 
-def _workers_for(maker: BatchMaker, count: int, allocate: Allocate) -> Workers:
+def _workers_for(maker: BatchMaker, count: int, ahead: int | None, allocate: Allocate) -> Workers:
     if maker.runs_python:
-        return Processes(maker, count, allocate) if count else InCaller(maker)
+        return Processes(maker, count, ahead, allocate) if count else InCaller(maker)
     if maker.is_remote:
-        return Threads(maker, max(count, _REMOTE_STEPS))
+        return Threads(maker, max(count, _REMOTE_STEPS), ahead)
     if not maker.is_costly:
         # Building Python values holds the GIL, so a second thread would only contend for it.
+        if count and ahead:
+            return Threads(maker, 1, ahead)
         return Ahead(maker) if count else InCaller(maker)
     share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     threads = count or min(share, _MOST_DECODERS)
-    return Threads(maker, threads) if count or threads > 1 else InCaller(maker)
+    return Threads(maker, threads, ahead) if count or threads > 1 else InCaller(maker)

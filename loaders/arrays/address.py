@@ -176,9 +176,9 @@ class Ranges:
         return Ranges(self._starts + starts, self._starts + ends, form, self._owner)
 
     @staticmethod
-    def joined(parts: Sequence["Ranges"], order: _Ints) -> "Ranges":
-        """Ranges of one form end to end, and then taken in this order."""
-        (form,) = {part.form for part in parts}
+    def joined(parts: Sequence["Ranges"], order: _Ints, form: Form) -> "Ranges":
+        """Ranges end to end, and then taken in this order. `form` is theirs, or has no shape."""
+        assert form.shape is None or {part.form for part in parts} == {form}
         starts = np.concatenate([part._starts for part in parts])
         ends = np.concatenate([part._ends for part in parts])
         return Ranges(starts[order], ends[order], form, parts)

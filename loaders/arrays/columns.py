@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from loaders.arrays.address import Ranges
+from loaders.arrays.address import Form, Ranges
 
 Array: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[np.int64]
@@ -153,11 +154,19 @@ def merge(count: int, parts: Sequence[tuple[Places, Found]]) -> Found:
     if len(parts) == 1 and isinstance(parts[0][0], slice):
         return parts[0][1]
     ranges = [column for _, column in parts if isinstance(column, Ranges)]
-    if len({column.form for column in ranges}) == 1 and sum(map(len, ranges)) == count:
+    if sum(map(len, ranges)) == count and (form := _common_form(ranges)):
         order = np.empty(count, np.int64)
         order[np.concatenate([places for places, _ in parts])] = np.arange(count)
-        return Ranges.joined(ranges, order)
+        return Ranges.joined(ranges, order, form)
     return _merge_copies(count, [(places, copied(column)) for places, column in parts])
+
+
+def _common_form(ranges: Sequence[Ranges]) -> Form | None:
+    """Vectors of several lengths have one too, so a batch of one length is still copied at once."""
+    forms = {column.form for column in ranges}
+    if len(forms) > 1:
+        forms = {replace(f, shape=None) if len(f.shape or ()) == 1 else f for f in forms}
+    return forms.pop() if len(forms) == 1 else None
 
 
 def _merge_copies(count: int, parts: Sequence[tuple[Places, Column]]) -> Column:

@@ -60,6 +60,11 @@ def pinned_bytes(shape: tuple[int, ...]) -> Array:
     return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
+def pinned(batch: Any, borrowed: bool) -> Any:
+    """For a training loop that moves the batch itself."""
+    return map_tensors(batch, partial(_staged, device=torch.device("cpu"), borrowed=borrowed))
+
+
 class Mover:
     """One Loader's way to its device."""
 

@@ -29,8 +29,6 @@ from loaders.order.plan import Step
 _PIPE_BYTES = 256 << 10
 _STOP_SECONDS = 1
 _TASKS_EACH = 2
-# A worker may be filling a block for each of its tasks while the loader copies from one more.
-_BLOCKS_EACH = _TASKS_EACH + 1
 
 
 class Processes(Workers):
@@ -39,17 +37,21 @@ class Processes(Workers):
     task_seconds = 0.05
     task_bytes = 2 << 20  # Shared memory is often scarce: Docker gives 64 MB.
 
-    def __init__(self, maker: BatchMaker, count: int, allocate: Allocate) -> None:
+    def __init__(
+        self, maker: BatchMaker, count: int, ahead: int | None, allocate: Allocate
+    ) -> None:
         """`allocate` gives the memory that large tensors are copied to."""
         self._feed, self._allocate, self._maker = _Feed(), allocate, maker
+        # A worker may be filling a block for each task while the loader copies from one more.
+        blocks = (ahead or _TASKS_EACH) + 1
         # torch maps a block that arrives again only if the last mapping of it is gone.
-        self._blocks: deque[torch.Tensor] = deque(maxlen=count * _BLOCKS_EACH)
+        self._blocks: deque[torch.Tensor] = deque(maxlen=count * blocks)
         self._loader: DataLoader[Any] = DataLoader(
-            _Service(maker, count),
+            _Service(maker, count, blocks),
             batch_size=None,
             sampler=self._feed,
             num_workers=count,
-            prefetch_factor=_TASKS_EACH,
+            prefetch_factor=blocks - 1,
             collate_fn=_unchanged,
             persistent_workers=True,
             worker_init_fn=_start_worker,
@@ -140,12 +142,12 @@ def _unchanged(value: Any) -> Any:
 class _Service(Dataset[Any]):
     """In a worker: make a task's batches, and put all their large tensors in one shared block."""
 
-    def __init__(self, maker: BatchMaker | UsageError, workers: int) -> None:
+    def __init__(self, maker: BatchMaker | UsageError, workers: int, blocks: int) -> None:
         self._maker, self._workers = maker, workers
-        self._blocks: deque[torch.Tensor | None] = deque([None] * _BLOCKS_EACH)
+        self._blocks: deque[torch.Tensor | None] = deque([None] * blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (pickling.for_worker(self._maker), self._workers)
+        return _arrived, (pickling.for_worker(self._maker), self._workers, len(self._blocks))
 
     def __getitem__(self, task: Any) -> tuple[bytes, list[int], torch.Tensor | None]:
         if isinstance(self._maker, UsageError):
@@ -172,12 +174,12 @@ class _Service(Dataset[Any]):
         return block
 
 
-def _arrived(pickled: bytes, workers: int) -> _Service:
+def _arrived(pickled: bytes, workers: int, blocks: int) -> _Service:
     """An error here would end the worker, and torch would report only that. So it is kept."""
     try:
-        return _Service(pickling.in_worker(pickled), workers)
+        return _Service(pickling.in_worker(pickled), workers, blocks)
     except UsageError as error:
-        return _Service(error, workers)
+        return _Service(error, workers, blocks)
 
 
 def _new_block(size: int, workers: int) -> torch.Tensor | None:

@@ -66,8 +66,8 @@ class InCaller(Workers):
 class Threads(Workers):
     task_seconds = 0.01
 
-    def __init__(self, maker: BatchMaker, count: int) -> None:
-        self._maker, self._count = maker, count
+    def __init__(self, maker: BatchMaker, count: int, ahead: int | None) -> None:
+        self._maker, self._count, self._most = maker, count, count * (ahead or 1)
 
     def run(self, tasks: Iterator[list[Step]]) -> Generator[Results]:
         pool = ThreadPoolExecutor(self._count, "shardcat")
@@ -75,7 +75,7 @@ class Threads(Workers):
         try:
             for task in tasks:
                 running.append(pool.submit(self._maker.make, task))
-                if len(running) > self._count:
+                if len(running) > self._most:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()

@@ -92,6 +92,8 @@ class Origin:
     command: str
     sql: str
     report: dict[str, Any] = field(default_factory=dict)
+    inputs: str = ""
+    """With --reuse: a digest of the command's options and of all that it read."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -78,9 +79,15 @@ class Images:
             return [self._decode_one(item) for item in value]
         if not isinstance(value, bytes):
             return value
-        if self.mode == "pil":
-            return decode_with_pillow(value, self.size)
         shape = plain_jpeg_shape(value, settings.PIXELS.value)
+        if self.mode == "pil":
+            if shape and self.size in (None, shape[:2]):
+                with suppress(ValueError):  # Four bytes a pixel is how Pillow holds RGB.
+                    pixels = simplejpeg.decode_jpeg(value, "RGBX")
+                    image = Image.new("RGB", (shape[1], shape[0]), None)
+                    image.frombytes(pixels, "raw", "RGBX")
+                    return image
+            return decode_with_pillow(value, self.size)
         return self._pixels(value, shape, None).transpose(2, 0, 1)
 
     def _decode_batch(self, values: list[jpeg.Bytes]) -> Column:

@@ -12,6 +12,7 @@ from loaders.order.batching.by_length import ByLength, LengthBatcher
 from loaders.order.batching.group_by import GroupBatcher, GroupBy
 from loaders.order.batching.pack import Pack, PackBatcher
 from loaders.order.batching.plain import PlainBatcher
+from loaders.order.batching.sub_batches import SubBatcher, SubBatches
 from loaders.order.indexes import Groups
 from loaders.order.seams import Batcher, Inputs, Shuffler, ShufflerFor
 from loaders.order.shuffles.blocks import Blocks, BlockShuffler
@@ -21,7 +22,7 @@ from loaders.order.shuffles.stream import Stream, StreamShuffler, check_lanes
 from loaders.order.shuffles.unshuffled import Unshuffled
 
 # Users' pickles name the rules by this module.
-__all__ = ["Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream"]
+__all__ = ["Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"]
 
 Shuffle: TypeAlias = bool | Shards | Blocks | Stream
 _SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
@@ -32,12 +33,13 @@ _SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
     Stream: StreamShuffler,
 }
 
-Batching: TypeAlias = GroupBy | ByLength | Pack | None
+Batching: TypeAlias = GroupBy | ByLength | Pack | SubBatches | None
 _BATCHERS: dict[object, Callable[[Any, Inputs, ShufflerFor], Batcher]] = {
     None: PlainBatcher,
     GroupBy: GroupBatcher,
     ByLength: LengthBatcher,
     Pack: PackBatcher,
+    SubBatches: SubBatcher,
 }
 
 _BY_NAME = {kind.__name__: kind for kind in (*_SHUFFLERS, *_BATCHERS) if isinstance(kind, type)}

@@ -70,7 +70,7 @@ class MappedRecords:
             self._maps.ranges(files[mapped], starts[mapped], ends[mapped]),
             self._read(files[others], starts[others], ends[others]),
         ]
-        return Ranges.joined(parts, np.argsort(np.concatenate([mapped, others])))
+        return Ranges.joined(parts, np.argsort(np.concatenate([mapped, others])), parts[0].form)
 
     def _map(self, files: Ints) -> Array:
         """Map as many of these files as there is room for, and say which are mapped."""

@@ -1,9 +1,11 @@
 """The Loader's basics: batches, the global shuffle, statistics and options."""
 
+from itertools import islice
+
 import pytest
 import torch
 
-from loaders import BatchSampler, Blocks, GroupBy, Loader, Pack, ShardcatError
+from loaders import BatchSampler, Blocks, GroupBy, Loader, Pack, ShardcatError, SubBatches
 from tests.support import build_numbers, dataset_of, plain, write_arrow, write_parquet
 from tests.support.loading import shared, values
 
@@ -116,3 +118,21 @@ def test_column_of_objects_is_a_list_with_or_without_a_transform(cat):
 def test_transform_that_returns_nothing_is_refused(cat, numbers):
     with pytest.raises(ShardcatError, match="returned None"):
         next(iter(Loader(dataset_of(cat, transform=lambda row: row.clear()), 2)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_endless_and_prefetch_leave_the_batches_as_they_are(cat, numbers, workers):
+    for dataset in dataset_of(cat), dataset_of(cat, transform=dict):
+        loader = Loader(dataset, 5, endless=True, prefetch=3, pin_memory=True, num_workers=workers)
+        assert [len(batch["n"]) for batch in islice(loader, 7)] == [5, 5, 2, 5, 5, 2, 5]
+
+
+def test_sub_batches_never_span_groups_and_a_rank_joins_its_own(cat, numbers):
+    dataset = dataset_of(cat, "SELECT sample_id, n // 5 AS five FROM samples")
+    ranks = (
+        Loader(dataset, 2, batching=SubBatches(3, "five"), rank=r, world_size=2) for r in (0, 1)
+    )
+    assert [[batch["n"].tolist() for batch in rank] for rank in ranks] == [
+        [[0, 1, 2, 3, 4], [10, 11]],
+        [[5, 6, 7, 8, 9], [10, 11]],
+    ]

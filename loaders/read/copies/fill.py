@@ -112,6 +112,8 @@ class Fill:
         """Stop, and unpin. A thread that waits for a bucket is left to end by itself."""
         self.release()
         self._retry.set()
+        if time is None:  # A pass was left open, and the interpreter is clearing its modules.
+            return
         deadline = time.monotonic() + _IDLE_POLL_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():  # The collector may run in any thread.

@@ -1,0 +1,45 @@
+"""`batching=SubBatches(rows)`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from loaders.arrays.columns import Ints
+from loaders.order.batching.group_by import GroupBatcher, GroupBy
+from loaders.order.batching.spans import EvenSpans
+from loaders.order.seams import Inputs, ShufflerFor, require_whole
+
+
+@dataclass(frozen=True)
+class SubBatches:
+    """Cut each shard, or each group of `column`, into sub-batches of `rows` rows.
+
+    `batch_size` counts sub-batches, so with 1 each rank gets a whole one at every step.
+    """
+
+    rows: int
+    column: str = "shard"
+
+    def __post_init__(self) -> None:
+        require_whole(self, "rows")
+
+
+class SubBatcher:
+    """A unit is what one step of `GroupBy` would be, with batches of `rows`."""
+
+    def __init__(self, rule: SubBatches, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
+        one_each = replace(inputs, global_batch_size=rule.rows, drop_last=False)
+        self._units = GroupBatcher(GroupBy(rule.column, interleave=False), one_each, shuffler_for)
+        self.shuffler = self._units.shuffler
+        self.spans = spans = EvenSpans(inputs, self._units.steps, "sub-batches")
+        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+
+    def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
+        ends = np.cumsum(counts)
+        units = np.arange(ends[-1]) + np.repeat(starts - (ends - counts), counts)
+        firsts, sizes, _ = self._units.spans(epoch, units)
+        found = (positions for positions, _ in self._units.rows(epoch, firsts, sizes))
+        for count in counts.tolist():
+            parts = [next(found) for _ in range(count)]
+            yield parts[0] if count == 1 else np.concatenate(parts), None
