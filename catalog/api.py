@@ -15,7 +15,7 @@ from catalog.build.commit import remove_dataset
 from catalog.build.request import Request, codec_name
 from catalog.build.run import BuildReport, build
 from catalog.build.targets import Target, unbraced
-from catalog.db import records
+from catalog.db import locks, records
 from catalog.db.connection import Connection, open_catalog
 from catalog.db.records import Dataset
 from catalog.db.shell import run_shell
@@ -23,11 +23,12 @@ from catalog.inspect.cache import cache_command
 from catalog.inspect.verify import VerifyReport, verify, verify_manifest
 from catalog.jobs.cluster import cluster_or_workers
 from catalog.query.attach import attach_all
+from catalog.query.reuse import Command, reusing
 from catalog.query.run import Query, as_text, explained, run_query, to_table
-from catalog.query.to_manifest import ManifestReport, query_to_manifest, this_command
-from catalog.select.mix import MixReport, mix
+from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of, this_command
+from catalog.select.mix import MixReport, mix, mix_report_of
 from catalog.select.request import Selection, Weights, split_list
-from catalog.select.run import SelectReport, select, selection_script
+from catalog.select.run import SelectReport, as_command, select, select_report_of, selection_script
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -47,9 +48,13 @@ class Catalog:
     """A catalog file: `path`, else $CATALOG_DB, else catalog.duckdb.
 
     Each call opens the file and closes it again, so a Catalog holds no lock between calls.
+    With `wait`, a call waits for other processes' locks however long, so every rank may make it.
     """
 
-    def __init__(self, path: PathLike | None = None) -> None:
+    _wait = False
+
+    def __init__(self, path: PathLike | None = None, *, wait: bool = False) -> None:
+        self._wait = wait
         chosen = path or os.environ.get("CATALOG_DB") or "catalog.duckdb"
         self.path = Path(os.path.abspath(os.path.expanduser(chosen)))
 
@@ -136,7 +141,8 @@ class Catalog:
             skip_bad_rows=skip_bad_rows,
             workers=cluster_or_workers(ray, workers),
         )
-        return build(self.path, request)
+        with locks.waiting(self._wait):
+            return build(self.path, request)
 
     def annotate(
         self,
@@ -162,13 +168,14 @@ class Catalog:
         `function` maps a RecordBatch to a dict of columns. A class is made once in each worker.
         """
         annotator = choose_annotator(locals())
-        return annotate(
-            self.path, dataset, annotator, batch_size, redo, cluster_or_workers(ray, workers, gpus)
-        )
+        where = cluster_or_workers(ray, workers, gpus)
+        with locks.waiting(self._wait):
+            return annotate(self.path, dataset, annotator, batch_size, redo, where)
 
     def drop(self, dataset: str) -> None:
         """Forget a dataset. Its shards, its annotation files and its manifests stay as they are."""
-        remove_dataset(self.path, dataset)
+        with locks.waiting(self._wait):
+            remove_dataset(self.path, dataset)
 
     def verify(
         self,
@@ -203,12 +210,21 @@ class Catalog:
         *,
         with_: Mapping[str, PathLike] | None = None,
         ref: Names = (),
+        reuse: bool = False,
     ) -> ManifestReport:
-        """Write the samples that a query selects. Its other columns come along in each row."""
-        text = as_text(sql)
-        with self._session(with_) as (connection, datasets):
-            origin = Origin(this_command(), text)
-            return query_to_manifest(connection, datasets, text, output, origin, _names(ref))
+        """Write the samples that a query selects. Its other columns come along in each row.
+
+        `reuse` keeps an output that the same call made from the same inputs.
+        """
+        text, refs, files = as_text(sql), _names(ref), with_ or {}
+
+        def write(inputs: str) -> ManifestReport:
+            with self._session(with_) as (connection, datasets):
+                origin = Origin(this_command(), text, inputs=inputs)
+                return query_to_manifest(connection, datasets, text, output, origin, refs)
+
+        command = Command((text, refs, list(files)), " ".join([text, *refs]), files.values())
+        return reusing(self.path, output, command, write, report_of) if reuse else write("")
 
     @overload
     def select(self, output: PathLike, **options: Any) -> SelectReport: ...
@@ -239,6 +255,7 @@ class Catalog:
         shortfall: str = "redistribute",
         hold_out_shards: int = 0,
         print_sql: bool = False,
+        reuse: bool = False,
     ) -> SelectReport | str:
         """Write the best rows of each domain, up to a budget, or with `print_sql` give the SQL."""
         source = os.fspath(from_) if isinstance(from_, os.PathLike) else from_
@@ -265,10 +282,16 @@ class Catalog:
         )
         if print_sql == (output is not None):
             raise UsageError("Give either the manifest's path or print_sql=True.")
-        with self._session(with_) as (connection, datasets):
-            if output is None:
+        if output is None:
+            with self._session(with_) as (connection, datasets):
                 return selection_script(connection, datasets, request, with_ or {})
-            return select(connection, datasets, request, output)
+
+        def write(inputs: str) -> SelectReport:
+            with self._session(with_) as (connection, datasets):
+                return select(connection, datasets, request, output, inputs)
+
+        command = as_command(request, with_ or {})
+        return reusing(self.path, output, command, write, select_report_of) if reuse else write("")
 
     def mix(
         self,
@@ -278,11 +301,19 @@ class Catalog:
         unit: str = "rows",
         size: int | str = "longest",
         seed: int = 0,
+        reuse: bool = False,
     ) -> MixReport:
         """Interleave manifests, given as {path: weight}. Short ones repeat."""
         pairs = list(manifests.items() if isinstance(manifests, Mapping) else manifests)
-        with self._session(None) as (connection, datasets):
-            return mix(connection, datasets, pairs, output, unit, size, operator.index(seed))
+        options = unit, size, operator.index(seed)
+
+        def write(inputs: str) -> MixReport:
+            with self._session(None) as (connection, datasets):
+                return mix(connection, datasets, pairs, output, *options, inputs)
+
+        named = [(urls.absolute(path), weight) for path, weight in pairs]
+        command = Command((named, options), "", dict(named))
+        return reusing(self.path, output, command, write, mix_report_of) if reuse else write("")
 
     def export(
         self,
@@ -361,7 +392,7 @@ class Catalog:
     def _session(
         self, with_: Mapping[str, PathLike] | None
     ) -> Iterator[tuple[Connection, dict[str, Dataset]]]:
-        with open_catalog(self.path) as connection:
+        with locks.waiting(self._wait), open_catalog(self.path) as connection:
             datasets = records.load_datasets(connection, self.path)
             with explained(datasets):
                 attach_all(connection, with_)

@@ -1,13 +1,14 @@
 """Find the shards whose annotation is missing or stale, compute it, and commit as it arrives."""
 
 import uuid
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from catalog.annotate.annotators.base import ATTRIBUTES, Annotator
 from catalog.annotate.inputs import dependents, is_stale
-from catalog.annotate.worker import Job, annotate_shard, forget_function
+from catalog.annotate.worker import Job, annotate_shard, clear_claims, forget_function, help_with
 from catalog.build import commit
 from catalog.build.autosave import saving
 from catalog.build.request import annotation_root
@@ -17,7 +18,7 @@ from catalog.db.connection import Connection, open_catalog, scalar, transaction
 from catalog.db.records import Dataset
 from catalog.db.sqltext import script
 from catalog.jobs.cluster import Cluster
-from catalog.jobs.pool import choose_workers, map_shards
+from catalog.jobs.pool import Workers, choose_workers, map_shards
 from catalog.jobs.progress import log, progress_bar, warn_all
 from loaders import storage
 from loaders.errors import ShardcatError, UnreadableError, UsageError, listed, unknown
@@ -47,64 +48,116 @@ def annotate(
 ) -> AnnotateReport:
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
-    with locks.claim(db, f"the annotation {annotator.name!r} of {name!r}"):
-        try:
-            return _annotate(db, name, annotator, batch_size, redo, workers)
-        finally:
-            forget_function()
+    work, helped = f"the annotation {annotator.name!r} of {name!r}", None
+    with ExitStack() as stack:
+        stack.callback(forget_function)
+        run = _Run(db, name, annotator, batch_size, workers, uuid.uuid4().hex)
+        for last_try in locks.tries(f"{work} in {db}"):
+            try:
+                announce = stack.enter_context(locks.claim_now(db, work))
+                break
+            except locks.LockedError:
+                # The run that has the claim commits all shards. Others compute some for it.
+                version = locks.note_of(db, work)
+                if version.rpartition("#")[0] == annotator.identity:
+                    stack.enter_context(locks.waiting())
+                    helped = _help(run, version)
+                    announce = stack.enter_context(locks.claim(db, work))
+                    break
+                if last_try:
+                    raise
+        report = _lead(run, redo and helped is None, announce)
+    own = min(helped or 0, report.already)
+    report.annotated, report.already = report.annotated + own, report.already - own
+    return report
 
 
-def _annotate(
-    db: Path,
-    name: str,
-    annotator: Annotator,
-    batch_size: int,
-    redo: bool,
-    workers: Cluster | int | None,
-) -> AnnotateReport:
-    with open_catalog(db) as connection:
-        dataset = records.load_dataset(connection, db, name)
-        versions = _versions(connection, dataset, annotator.name)
-        shards = [s for s in records.load_shards(connection, {name: dataset}) if s.good_rows]
-        catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
+@dataclass(frozen=True)
+class _Run:
+    db: Path
+    name: str
+    annotator: Annotator
+    batch_size: int
+    workers: Cluster | int | None
+    id: str
+
+    def worker_count(self, todo: list[Shard]) -> Workers:
+        size = sum(shard.entries[""].stamp.size for shard in todo)
+        return 1 if self.annotator.IN_PROCESS else choose_workers(self.workers, len(todo), size)
+
+
+class _Found:
+    """What the catalog holds of a dataset and one annotation."""
+
+    def __init__(self, run: _Run) -> None:
+        self._run, part, inputs = run, run.annotator.name, run.annotator.inputs
+        with open_catalog(run.db) as connection:
+            self.dataset = dataset = records.load_dataset(connection, run.db, run.name)
+            self.version = next(iter(_versions(connection, dataset, part)), "")
+            shards = records.load_shards(connection, {run.name: dataset})
+            self._catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
+        self.shards = [shard for shard in shards if shard.good_rows]
+        self.stale = {s.id for s in self.shards if part in s.entries and is_stale(s, part, inputs)}
+        self.readers = dependents(self.shards, part)
+        self.root = dataset.roots.get(annotation_root(dataset)) or Root(
+            annotation_root(dataset), run.name, f"{run.db}.annotations", ""
+        )
+
+    def job(self, shard: Shard, version: str, decided: dict[str, bool]) -> Job:
+        run, part = self._run, self._run.annotator.name
+        relative = f"{self.dataset.id}/{storage.digest(self._catalog_id, part, version)}"
+        # An annotation that is being replaced is no input to its successor.
+        inputs = [column for column in shard.dataset.columns if column.part != part]
+        shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
+        folder = Place(f"{self.root.path}/{relative}", self.root.name, relative)
+        return Job(
+            run.id, run.annotator, run.batch_size, shard, folder, dict(decided), self.readers
+        )
+
+
+def _help(run: _Run, version: str) -> int:
+    """From the last shard back, so that the leader waits for none until all are taken."""
+    found, part = _Found(run), run.annotator.name
+    done = {s.id for s in found.shards if part in s.entries and found.version == version}
+    todo = [s for s in reversed(found.shards) if s.id not in done or s.id in found.stale]
+    jobs = (found.job(shard, version, {}) for shard in todo)
+    with closing(map_shards(help_with, jobs, run.worker_count(todo))) as computed:
+        return sum(computed)
+
+
+def _lead(run: _Run, redo: bool, announce: Callable[[str], None]) -> AnnotateReport:
+    db, name, annotator, found = run.db, run.name, run.annotator, _Found(run)
+    dataset, shards, stale, readers = found.dataset, found.shards, found.stale, found.readers
     _check(dataset, annotator, shards)
-    part, current = annotator.name, next(iter(versions), "")
+    part, current = annotator.name, found.version
     if ATTRIBUTES in annotator.identity and not redo:
         current = _adopt(db, dataset, annotator, current)
-    stale = {s.id for s in shards if part in s.entries and is_stale(s, part, annotator.inputs)}
     # With no result to keep it starts afresh, so that old types do not widen the new ones.
     all_stale = all(shard.id in stale for shard in shards if part in shard.entries)
     version = _choose_version(annotator, current, redo, all_stale)
-    resumed, own, readers = version == current, _own(dataset, part), dependents(shards, part)
-    root = dataset.roots.get(annotation_root(dataset)) or Root(
-        annotation_root(dataset), name, f"{db}.annotations", ""
-    )
-    run, decided = uuid.uuid4().hex, dict(dataset.settings.payload)
+    announce(version)
+    resumed, own, decided = version == current, _own(dataset, part), dict(dataset.settings.payload)
     decided |= {c.field: c.payload for c in own if resumed and c.payload is not None}
     todo = [s for s in shards if not (resumed and _keep_result(s, part) and s.id not in stale)]
     ids = {shard.name: shard.id for shard in todo}
     report = AnnotateReport(name, [column.name for column in own], 0, len(shards) - len(todo))
 
     def job(shard: Shard) -> Job:
-        relative = f"{dataset.id}/{storage.digest(catalog_id, part, version)}"
-        # An annotation that is being replaced is no input to its successor.
-        inputs = [column for column in shard.dataset.columns if column.part != part]
-        shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
-        folder = Place(f"{root.path}/{relative}", root.name, relative)
-        return Job(run, annotator, batch_size, shard, folder, dict(decided), readers)
+        return found.job(shard, version, decided)
 
     def save(scans: list[ShardScan]) -> None:
         if scans:
-            report.columns = _commit(db, name, root, part, version, scans, ids)
+            report.columns = _commit(db, name, found.root, part, version, scans, ids)
 
-    size = sum(shard.entries[""].stamp.size for shard in todo)
-    count = 1 if annotator.IN_PROCESS else choose_workers(workers, len(todo), size)
     empty, warnings = 0, list[str]()
     with (
-        closing(map_shards(annotate_shard, map(job, todo), count)) as scans,
+        ExitStack() as stack,
+        closing(map_shards(annotate_shard, map(job, todo), run.worker_count(todo))) as scans,
         progress_bar(f"Annotating {name}", len(todo)) as step,
         saving(save) as add,
     ):
+        if todo:
+            stack.callback(clear_claims, job(todo[0]).folder)
         for scan, shard in zip(scans, todo, strict=True):
             warnings += scan.warnings
             choices = scan.choices().items()

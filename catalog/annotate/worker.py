@@ -3,8 +3,8 @@
 import json
 import os
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -23,7 +23,7 @@ from loaders.errors import RowError, ShardcatError
 from loaders.formats.base import File, Options
 from loaders.manifest.header import INFERRED, ROW_MASK
 from loaders.read.sequential import Shard
-from loaders.storage.atomic import publish
+from loaders.storage.atomic import locked, publish
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,53 @@ def forget_function() -> None:
 
 def annotate_shard(job: Job) -> ShardScan:
     """Write the shard's sidecar, unless an interrupted run did, and index it."""
-    place = _place(job)
-    path, warnings = place.path, []
+    with _claim(job, wait=True):
+        place, warnings = _written(job)
+    path = place.path
+    file = File(path, Options())
+    index = index_file(file, "arrow", job.payload.get)
+    with storage.reading(path, "arrow"):
+        table = pa.ipc.open_stream(storage.map_file(path)).read_all()
+    file.layout.extra |= {"inputs": _inputs_of(table.schema), "outputs": output_digests(table)}
+    part = PartScan(place, storage.stamp(path), "arrow", file.layout, index)
+    return ShardScan(
+        job.shard.name, job.shard.rows, parts={job.annotator.name: part}, warnings=warnings
+    )
+
+
+def help_with(job: Job) -> bool:
+    """Write the shard's sidecar for another run to index, unless some run has it or is at it."""
+    with suppress(BlockingIOError), _claim(job, wait=False):
+        is_new = not os.path.exists(_place(job).path)
+        _written(job)
+        return is_new
+    return False
+
+
+def clear_claims(folder: Place) -> None:
+    """Remove the lock files that killed processes left."""
+    for file in Path(folder.path).glob(".*.lock"):
+        with suppress(OSError), locked(file, wait=False):
+            pass
+
+
+@contextmanager
+def _claim(job: Job, wait: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            Path(job.folder.path).mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(Path(job.folder.path, f".{job.shard.id}.lock"), wait=wait))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # If nothing can be written here, writing the result will say so.
+        yield
+
+
+def _written(job: Job) -> tuple[Place, list[str]]:
+    """The result's place, with any warnings."""
+    place, warnings = _place(job), []
+    path = place.path
     if not os.path.exists(path):
         watcher = _watcher(job)
         table = _compute(job, watcher)
@@ -66,15 +111,7 @@ def annotate_shard(job: Job) -> ShardScan:
             pa.ipc.new_stream(sink, table.schema) as writer,
         ):
             writer.write_table(table.combine_chunks())
-    file = File(path, Options())
-    index = index_file(file, "arrow", job.payload.get)
-    with storage.reading(path, "arrow"):
-        table = pa.ipc.open_stream(storage.map_file(path)).read_all()
-    file.layout.extra |= {"inputs": _inputs_of(table.schema), "outputs": output_digests(table)}
-    part = PartScan(place, storage.stamp(path), "arrow", file.layout, index)
-    return ShardScan(
-        job.shard.name, job.shard.rows, parts={job.annotator.name: part}, warnings=warnings
-    )
+    return place, warnings
 
 
 def _place(job: Job) -> Place:

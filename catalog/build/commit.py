@@ -37,9 +37,9 @@ def drop_dataset(connection: Connection, dataset: Dataset) -> None:
     records.forget_dataset(connection, dataset)
 
 
-def claim_dataset(db: Path, name: str) -> AbstractContextManager[None]:
+def claim_dataset(db: Path, name: str, wait: bool = True) -> AbstractContextManager[object]:
     """A build acts on a plan that it made earlier, so builds and drops of a dataset take turns."""
-    return locks.claim(db, f"changes to {name!r}")
+    return (locks.claim if wait else locks.claim_now)(db, f"changes to {name!r}")
 
 
 def remove_dataset(db: Path, name: str) -> None:

@@ -14,7 +14,7 @@ from catalog.build.plan import BuildPlan, KnownShard, load_known, make_plan, rec
 from catalog.build.request import Request, resolve
 from catalog.build.scan import Rules, ShardScan, ShardTask, scan_shard
 from catalog.build.summary import summarize
-from catalog.db import records, views
+from catalog.db import locks, records, views
 from catalog.db.connection import Connection, open_if_built, scalar, transaction
 from catalog.db.records import Dataset, Settings
 from catalog.jobs.pool import THREADED_BYTES, choose_workers, map_shards
@@ -71,15 +71,28 @@ def build(db: Path, request: Request) -> BuildReport:
             name = request.dataset_name
             with suppress(OSError):  # The commit reports a folder that cannot be made.
                 db.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(commit.claim_dataset(db, name))
-            before = _look(db, name)
-            dataset, old = resolve(request, before.datasets), before.datasets.get(name)
-            same_rows = old is not None and old.settings.options == dataset.settings.options
-            plan = make_plan(dataset, before.shards if same_rows else {}, request)
-        if request.replace and not plan.paths:
-            raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
-        dataset.settings = _with_tokens(dataset, plan)
-        return _Build(db, request, dataset, plan, before).run()
+            try:
+                stack.enter_context(commit.claim_dataset(db, name, wait=not locks.is_patient()))
+            except locks.LockedError:
+                if not locks.is_patient():
+                    raise
+                # Ranks that only check that nothing has changed need not take turns.
+                if (unclaimed := _planned(db, request)).is_idle:
+                    return unclaimed.run()
+                stack.enter_context(commit.claim_dataset(db, name))
+            planned = _planned(db, request)
+        return planned.run()
+
+
+def _planned(db: Path, request: Request) -> "_Build":
+    before = _look(db, name := request.dataset_name)
+    dataset, old = resolve(request, before.datasets), before.datasets.get(name)
+    same_rows = old is not None and old.settings.options == dataset.settings.options
+    plan = make_plan(dataset, before.shards if same_rows else {}, request)
+    if request.replace and not plan.paths:
+        raise ShardcatError(f"Found no shards in {listed(request.paths)}. Check the path.")
+    dataset.settings = _with_tokens(dataset, plan)
+    return _Build(db, request, dataset, plan, before)
 
 
 def _with_tokens(dataset: Dataset, plan: BuildPlan) -> Settings:
@@ -136,6 +149,12 @@ class _Build:
         self._outdated = before.had_bad or moved or old is None or old.settings != dataset.settings
         self._view_is_current = before.view_is_current
         self._totals, self._all_scanned = before.totals, False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether running it would scan nothing and write nothing."""
+        plan = self._plan
+        return not (plan.tasks or plan.errors or self._removed or self._outdated)
 
     def _infer(self, shards: list[Facts]) -> dict[str, pa.Array]:
         dataset, columns = self._dataset, infer(shards)

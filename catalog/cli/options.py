@@ -52,3 +52,6 @@ ref = click.option(
 )
 seed = click.option("--seed", default=0, show_default=True, help="For ties and random draws.")
 output = click.option("-o", "--output", metavar="OUT", help="The manifest to write.")
+reuse = click.option(
+    "--reuse", is_flag=True, help="Keep OUT if this command made it from the same inputs."
+)

@@ -21,6 +21,7 @@ from loaders.units import plural
 @options.with_
 @options.ref
 @options.output
+@options.reuse
 @options.db
 def query(
     catalog: Catalog,
@@ -31,6 +32,7 @@ def query(
     with_: dict[str, str],
     ref: tuple[str, ...],
     output: str | None,
+    reuse: bool,
 ) -> None:
     """Run SQL, and print the result or write it as a manifest.
 
@@ -42,6 +44,8 @@ def query(
     text = _sql(sql, file)
     if output is None and ref:
         raise UsageError("--ref marks a column of a manifest. Give -o OUT.")
+    if output is None and reuse:
+        raise UsageError("--reuse keeps a manifest. Give -o OUT.")
     if output is None:
         with catalog._session(with_) as (connection, datasets), explained(datasets):
             query_output.print_result(run_query(connection, text, datasets), format or "table", raw)
@@ -50,8 +54,8 @@ def query(
         raise UsageError("-o writes a manifest. To save CSV or JSON, redirect the output with >.")
     if output.lower().endswith((".csv", ".json", ".jsonl", ".parquet")):
         log.warning("-o writes a manifest, whatever its name. For a table, use --format and >.")
-    report = catalog.manifest(text, output, with_=with_, ref=ref)
-    say(f"{output}: {plural(report.rows, 'row')}")
+    report = catalog.manifest(text, output, with_=with_, ref=ref, reuse=reuse)
+    say(f"{output}: {plural(report.rows, 'row')}{' (reused)' * report.reused}")
 
 
 def _sql(sql: str | None, file: BinaryIO | None) -> str:

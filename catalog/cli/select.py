@@ -51,6 +51,7 @@ _MOST_DOMAINS = 24
 @options.seed
 @click.option("--print-sql", is_flag=True, help="Print a script for the stock DuckDB shell.")
 @options.output
+@options.reuse
 @options.db
 def select(catalog: Catalog, output: str | None, print_sql: bool, **settings: Any) -> None:
     """Choose the best or a random share of each domain, up to a budget.
@@ -77,7 +78,8 @@ def _print_selection(report: SelectReport, output: str, aside: bool) -> None:
     most = max(d.most_copies for d in domains)
     repeats = f"{report.rows - distinct:,} are repeats, up to {most:,} copies of a row"
     say(
-        f"{output}: {plural(report.rows, 'row')}; {repeats if most > 1 else 'none repeats'}. "
+        f"{output}: {plural(report.rows, 'row')}{' (reused)' * report.reused}; "
+        f"{repeats if most > 1 else 'none repeats'}. "
         f"Wanted {report.wanted:,} {unit}, delivered {report.delivered:,}.",
         aside,
     )
@@ -133,6 +135,7 @@ def _print_domains(report: SelectReport, domains: Sequence[DomainReport]) -> Non
 )
 @options.seed
 @options.output
+@options.reuse
 @options.db
 def mix(catalog: Catalog, manifests: tuple[str, ...], output: str | None, **settings: Any) -> None:
     """Interleave manifests by weight. Short ones repeat.
@@ -163,7 +166,7 @@ def mix(catalog: Catalog, manifests: tuple[str, ...], output: str | None, **sett
         ],
         right=(1, 5),
     )
-    say(f"{output}: {plural(report.rows, 'row')}")
+    say(f"{output}: {plural(report.rows, 'row')}{' (reused)' * report.reused}")
 
 
 @click.command()

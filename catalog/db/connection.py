@@ -216,7 +216,7 @@ def _connect(path: Path, read_only: bool, sparse: bool) -> Connection:
 
 def _open(path: Path, read_only: bool, sparse: bool = False) -> Connection:
     _check_is_duckdb(path)
-    tries = locks.tries()
+    tries = locks.tries(str(path))
     while True:
         last_try = next(tries)
         try:

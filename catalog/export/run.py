@@ -121,10 +121,12 @@ def _claim(
         manifest.warn_of_unchecked_cuts(f"The export in {folder}")
     sizes = claim["shard_rows"]
     assert isinstance(sizes, dict)
+    is_recorded = kind in sizes
     if sizes.setdefault(kind, shard_rows) != shard_rows:
         raise ShardcatError(
             f"{folder} was begun with {sizes[kind]} rows in each shard, not {shard_rows}. "
             f"Export to a new folder, or pass --shard-rows {sizes[kind]} if the rows are the same."
         )
-    with publish(f"{folder}/{_CLAIM}") as scratch:
-        scratch.write_text(json.dumps(claim))
+    if not is_recorded:
+        with publish(f"{folder}/{_CLAIM}") as scratch:
+            scratch.write_text(json.dumps(claim))

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from catalog.db import records, views
@@ -16,6 +16,7 @@ from catalog.query.run import explained, last_statement, refuse_namesakes
 from catalog.query.tie_break import identity_order, with_tie_break
 from loaders import formats
 from loaders.errors import ShardcatError, listed, unknown
+from loaders.manifest.file import Manifest
 from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
 from loaders.manifest.writer import write_manifest
 from loaders.storage import paths
@@ -27,15 +28,22 @@ CHOSEN = quoted("@chosen")
 
 @dataclass(frozen=True)
 class ManifestReport:
-    """A manifest that has just been written. It can stand wherever a path does."""
+    """A manifest that has just been made. It can stand wherever a path does."""
 
     path: Path | str
     """Text if it is a URL."""
     rows: int
     fingerprint: str
+    reused: bool = field(default=False, kw_only=True)
+    """`reuse` found it there, and wrote nothing."""
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+def report_of(manifest: Manifest) -> ManifestReport:
+    where = manifest.path if paths.is_url(manifest.path) else Path(manifest.path)
+    return ManifestReport(where, len(manifest), manifest.fingerprint, reused=True)
 
 
 def this_command() -> str:

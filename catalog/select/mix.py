@@ -18,7 +18,13 @@ from catalog.db.types import index_type
 from catalog.jobs.progress import log
 from catalog.query.attach import translated_table
 from catalog.query.run import explained
-from catalog.query.to_manifest import CHOSEN, ManifestReport, query_to_manifest, this_command
+from catalog.query.to_manifest import (
+    CHOSEN,
+    ManifestReport,
+    query_to_manifest,
+    report_of,
+    this_command,
+)
 from catalog.select.passes import drawn, starts
 from loaders.arrays.columns import Array
 from loaders.arrays.widen import has_big_integers, widen_all
@@ -58,6 +64,7 @@ def mix(
     unit: str,
     size: int | str,
     seed: int,
+    digest: str,
 ) -> MixReport:
     if unit not in ("rows", "tokens"):
         raise UsageError(f"--unit is {unit!r}. Choose rows or tokens.")
@@ -91,7 +98,7 @@ def mix(
     )
     planned = list(zip(names, map(float, weights), wanted, totals, strict=True))
     facts = [{"name": n, "weight": w, "wanted": a, "available": t} for n, w, a, t in planned]
-    origin = Origin(this_command(), sql, {"unit": unit, "components": facts})
+    origin = Origin(this_command(), sql, {"unit": unit, "components": facts}, digest)
     refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
     written = query_to_manifest(connection, datasets, sql, output, origin, refs, total_order=True)
     if "stage" in columns:
@@ -103,6 +110,23 @@ def mix(
     got = {name: counted for name, *counted in counts.fetchall()}
     reports = [ComponentReport(*plan, *got.get(plan[0], (0, 0))) for plan in planned]
     return MixReport(**vars(written), unit=unit, components=reports)
+
+
+def mix_report_of(manifest: Manifest) -> MixReport:
+    facts, got = manifest.header.origin.report, Counter[tuple[str, str]]()
+    for batch in manifest.batches():
+        sizes = batch["tokens"] if facts["unit"] == "tokens" else np.ones(len(batch), np.int64)
+        groups = pa.table({"name": batch["component"], "size": sizes}).group_by("name")
+        for row in groups.aggregate([("size", "sum"), ([], "count_all")]).to_pylist():
+            got[row["name"], "delivered"] += row["size_sum"]
+            got[row["name"], "rows"] += row["count_all"]
+    reports = [
+        ComponentReport(
+            **plan, delivered=got[plan["name"], "delivered"], rows=got[plan["name"], "rows"]
+        )
+        for plan in facts["components"]
+    ]
+    return MixReport(**vars(report_of(manifest)), unit=facts["unit"], components=reports)
 
 
 def _open(

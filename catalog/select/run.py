@@ -11,8 +11,9 @@ from catalog.db.connection import Connection, scalar
 from catalog.db.records import Dataset
 from catalog.db.sqltext import literal, quoted, script
 from catalog.query.attach import attach, is_manifest
+from catalog.query.reuse import Command
 from catalog.query.run import explained, last_statement, namesake, refuse_namesakes
-from catalog.query.to_manifest import ManifestReport, query_to_manifest, this_command
+from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of, this_command
 from catalog.select.request import Selection
 from catalog.select.script import Script, Source, held_out_query, make_script
 from loaders import storage
@@ -63,6 +64,7 @@ def select(
     datasets: dict[str, Dataset],
     request: Selection,
     output: str | os.PathLike[str],
+    inputs: str,
 ) -> SelectReport:
     with explained(datasets):
         source, refs = _source(connection, datasets, request)
@@ -83,12 +85,27 @@ def select(
         "no_score": no_score,
         "no_tokens": no_tokens,
     }
-    origin = Origin(this_command(), steps.text, facts | {"domains": list(map(asdict, domains))})
+    origin = Origin(
+        this_command(), steps.text, facts | {"domains": list(map(asdict, domains))}, inputs
+    )
     held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(request)).fetchall()]
     written = query_to_manifest(
         connection, datasets, steps.result, output, origin, refs, held_out, settled=True
     )
     return SelectReport(**vars(written), domains=domains, **facts)
+
+
+def select_report_of(manifest: Manifest) -> SelectReport:
+    facts = dict(manifest.header.origin.report)
+    facts["domains"] = [DomainReport(**domain) for domain in facts["domains"]]
+    return SelectReport(**vars(report_of(manifest)), **facts)
+
+
+def as_command(request: Selection, files: Mapping[str, str | os.PathLike[str]]) -> Command:
+    texts = request.source or "samples", request.where, request.by, *request.carry, *request.per
+    others = (x for x in (request.source, request.weights) if isinstance(x, str | os.PathLike))
+    sql = " ".join(filter(None, (*texts, *request.ref)))
+    return Command((request, list(files)), sql, [*files.values(), *others])
 
 
 def selection_script(

@@ -14,7 +14,6 @@ from loaders import storage
 from loaders.errors import listed, reason
 
 _FRONT = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\s*\n(.*?)\n---", re.DOTALL)
-_NO_SPLIT = pa.scalar(None, pa.string())
 
 
 def apply(listing: Listing) -> None:
@@ -32,7 +31,7 @@ def apply(listing: Listing) -> None:
             listed(configs),
         )
     for path in listing.files:
-        split = pa.scalar(next(iter(found[path].values()))) if path in found else _NO_SPLIT
+        split = pa.scalar(next(iter(found.get(path, {}).values()), None), pa.string())
         listing.values[path] = {"split": split} | listing.values.get(path, {})
     listing.note = listing.note or "splits from README.md"
 

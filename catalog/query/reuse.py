@@ -1,0 +1,94 @@
+"""`--reuse`: keep a manifest that the same command made from the same inputs."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from catalog.db import locks, records
+from catalog.db.connection import Connection, open_catalog
+from catalog.db.sqltext import script
+from catalog.query.attach import is_manifest
+from loaders import storage
+from loaders.errors import ShardcatError, UsageError
+from loaders.manifest.file import Manifest
+from loaders.storage import paths
+
+Report = TypeVar("Report")
+
+_READS_FILES = re.compile(
+    r"""\b(read_\w+|\w+_scan|glob)\s*\(|\b(from|join)\s+('[^']*|"[^"]*)\.(csv|tsv|json\w*|parquet)"""
+)
+_OF_ALL_DATASETS = {"samples", "shards", "datasets", "bad_shards", "bad_rows", "_index"}
+_BUILT_IN = {*_OF_ALL_DATASETS, "uniform", "gumbel", "bucket"}
+
+
+@dataclass(frozen=True)
+class Command:
+    options: Any
+    """Its repr tells it from other commands."""
+    sql: str
+    """All that the user wrote, with the names of any datasets that it reads."""
+    files: Collection[str | os.PathLike[str]]
+
+
+def reusing(
+    db: Path,
+    output: str | os.PathLike[str],
+    command: Command,
+    write: Callable[[str], Report],
+    report_of: Callable[[Manifest], Report],
+) -> Report:
+    """`write` takes the digest to record. Of callers that find no such manifest, one calls it."""
+    if found := _READS_FILES.search(command.sql.lower()):
+        raise UsageError(
+            f"--reuse cannot tell when the file of `{found[0]}` changes. Read it by --with."
+        )
+    with locks.waiting():
+        if kept := _made_from(output, _digest(db, command)):
+            return report_of(kept)
+        with locks.claim(db, f"the manifest {paths.absolute(output)}"):
+            digest = _digest(db, command)
+            return report_of(kept) if (kept := _made_from(output, digest)) else write(digest)
+
+
+def _made_from(output: str | os.PathLike[str], digest: str) -> Manifest | None:
+    with suppress(ShardcatError):
+        if (manifest := Manifest(output)).header.origin.inputs == digest:
+            return manifest
+    return None
+
+
+def _digest(db: Path, command: Command) -> str:
+    text, stamps = command.sql.lower(), []
+    for path in filter(storage.is_file, map(paths.absolute, command.files)):
+        with storage.reading(path, "a table"):
+            if is_manifest(path):
+                stamps.append((manifest := Manifest(path)).fingerprint)
+                text += " ".join(f" {dataset.name.lower()}" for dataset in manifest.header.datasets)
+            else:
+                stamps.append(repr(storage.stat(path)))
+    with open_catalog(db) as connection:
+        state = _state(connection, db, text)
+    return storage.digest(version("shardcat"), repr(command.options), stamps, state)
+
+
+def _state(connection: Connection, db: Path, text: str) -> list[object]:
+    """Of the part of the catalog that this SQL may read. In doubt, that is all of it."""
+    own = (name.lower() for (name,) in connection.sql(script("users_objects")).fetchall())
+    if any(name in text for name in own if name not in _BUILT_IN):
+        return [storage.stat(str(path)) for path in (db, Path(f"{db}.wal")) if path.exists()]
+    reads_all = not _OF_ALL_DATASETS.isdisjoint(re.findall(r"\w+", text))
+    return [
+        (repr(dataset), connection.sql(script("dataset_state", id=dataset.id)).fetchall())
+        for name, dataset in records.load_datasets(connection, db).items()
+        if reads_all or any(spelled in text for spelled in _spellings(name.lower()))
+    ]
+
+
+def _spellings(name: str) -> Iterable[str]:
+    return name, name.replace('"', '""'), name.replace("'", "''")
