@@ -23,16 +23,16 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # The peers get an environment of their own. LitData brings a torchvision that it can do without,
-# and that does not import beside a CPU build of torch. The other two come without their
+# and that does not import beside a CPU build of torch. The other three come without their
 # requirements, which would bring it back, with an older numpy and several clouds' clients.
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.bench
 	.venv-bench/bin/python -c "import torchvision" 2>/dev/null || .venv-bench/bin/pip uninstall -qy torchvision
-	.venv-bench/bin/pip install -q --no-deps megatron-core==0.16.1 mosaicml-streaming==0.13.0
+	.venv-bench/bin/pip install -q --no-deps megatron-core==0.16.1 mosaicml-streaming==0.13.0 datatools-py==0.5
 	.venv-bench/bin/python -m benchmarks $(ONLY)
 
-wheel-check:
-	PYTHON=$(PYTHON) bash .ci/wheel-check
+wheel-check: $(VENV)/.dev
+	PYTHON=$(PYTHON) PYTEST=$(BIN)/pytest bash .ci/wheel-check
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

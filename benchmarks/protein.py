@@ -42,6 +42,7 @@ def main() -> None:
     rates = race(
         {
             "shardcat": drain(loader(shuffle=Shards()), 4800, 1),
+            "no GroupBy": drain(loader(shuffle=Shards(), batching=None), 4800, 1),
             "two workers": drain(loader(shuffle=Shards(), num_workers=2), 4800, 1),
             **both_ways(
                 "the script", lambda n: drain(DataLoader(theirs, None, num_workers=n), 480, 1)
@@ -49,6 +50,7 @@ def main() -> None:
         }
     )
     compare("protein, sub-batches", rates, "the script", 10)
+    compare("protein, with no GroupBy", rates, "the script", 10, ours="no GroupBy")
     compare("protein, two workers", rates, "shardcat", 0.8, ours="two workers")
 
 

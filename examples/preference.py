@@ -1,6 +1,7 @@
 """Tune a small image-to-text model on a mixture of TSV sources (SFT) and on answer pairs (DPO)."""
 
 import argparse
+import base64
 import json
 import sys
 from collections.abc import Sequence
@@ -8,20 +9,23 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import torch
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import loaders
-from catalog import Catalog, ShardcatError
+from catalog import ShardcatError
+from catalog.workloads.preference import (
+    MultiDataSourceDataset,
+    RLAIFVDataset,
+    SingleDataSourceDataset,
+    bytes_to_PIL_image,
+)
 from examples import scaffold, synthetic
 
 Item = dict[str, Any]
 
-CELLS = ("name", "image", "text", "origin_dataset", "origin_split", "idx", "image_path")
-LOGPS = [f"ref_{who}_{what}logp" for who in ("win", "rej") for what in ("", "avg_", "per_token_")]
 CHUNKED_FROM = 50_000_000
 
 
@@ -42,51 +46,20 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def human(text: str) -> Item:
-    return {"from": "human", "value": f"<image>\n{text}"}
-
-
-def gpt(text: str) -> Item:
-    return {"from": "gpt", "value": text}
-
-
-def describe(turn: Item) -> list[Item]:
-    return [human(turn["question"]), gpt(turn["answer"])]
-
-
-def answer_briefly(turn: Item) -> list[Item]:
-    return [human(f"{turn['question']} Answer briefly."), gpt(turn["answer"])]
-
-
-PROCESSORS = {"captions": describe, "vqa": answer_briefly}
-"""For each source, how its JSON cell becomes a conversation. Others get `describe`."""
-
-
-def basics(row: Item) -> Item:
-    origin = {name: row[name] for name in ("origin_dataset", "origin_split")}
-    origin |= {"origin_idx": row["idx"], "image_id": row["image_path"]}
-    return {"image": row["image"], "idx": row["idx"], "metainfo": origin}
-
-
-def sft_item(row: Item) -> Item:
-    process = PROCESSORS.get(row["component"], describe)
-    return basics(row) | {"conversations": process(json.loads(row["text"]))}
-
-
-def pair_item(row: Item) -> Item:
-    logps = json.loads(row.get("logps") or row["computed_logps"])
-    values = logps["logps"] if isinstance(logps, dict) else logps
-    turns = {name: gpt(row[name]) for name in ("chosen", "rejected")}
-    turns["question"] = human(row["question"])
-    return basics(row) | turns | dict(zip(LOGPS, values, strict=True))
-
-
-def make_item(kind: str, row: Item) -> Item:
-    try:
-        return sft_item(row) if kind == "sft" else pair_item(row)
-    except (ValueError, KeyError, TypeError) as error:
-        # To the Loader, a ShardcatError marks a bad row, which it replaces.
-        raise ShardcatError(f"It cannot be made into an item: {error!r}.") from error
+def converse(ending: str, image: str, text: str, *origin: str, intent: str) -> Item:
+    """A processor: a line's cells after the first, as an item. `ending` follows the question."""
+    turn, names = (
+        json.loads(base64.b64decode(text)),
+        ("origin_dataset", "origin_split", "origin_idx", "image_id"),
+    )
+    return {
+        "image": bytes_to_PIL_image(base64.b64decode(image)),
+        "conversations": [
+            {"from": "human", "value": f"<image>\n{turn['question']}{ending}"},
+            {"from": "gpt", "value": turn["answer"]},
+        ],
+        "metainfo": dict(zip(names, origin, strict=True)),
+    }
 
 
 @cache
@@ -98,13 +71,13 @@ def language_model(name: str, device: str) -> tuple[Any, Any]:
 
 
 @torch.inference_mode()
-def score_answers(name: str, device: torch.device, batch: pa.RecordBatch) -> list[str | None]:
-    """For each row that has no `logps`, the same JSON from the language model `name`."""
+def score_answers(name: str, device: torch.device, items: list[Item], **_: Any) -> list[list[Any]]:
+    """The log-probabilities of each pair's answers, by the language model `name`."""
 
     def score(question: str, answer: str) -> list[Any]:
         tokenizer, model = language_model(name, str(device))
         most = tokenizer.model_max_length // 2
-        prompt = tokenizer.encode(f"{question}\n")[-most:]
+        prompt = tokenizer.encode(question.removeprefix("<image>\n") + "\n")[-most:]
         reply = tokenizer.encode(answer, add_special_tokens=False)[:most]
         ids = torch.tensor(prompt + reply, device=device)
         logits = model(ids[None]).logits[0, len(prompt) - 1 : -1]
@@ -112,58 +85,38 @@ def score_answers(name: str, device: torch.device, batch: pa.RecordBatch) -> lis
         return [each.sum().item(), each.sum().item() / max(len(each), 1), each.tolist()]
 
     return [
-        None
-        if row.get("logps")
-        else json.dumps([v for a in ("chosen", "rejected") for v in score(row["question"], row[a])])
-        for row in batch.drop_columns("image").to_pylist()
+        [v for a in ("chosen", "rejected") for v in score(i["question"]["value"], i[a]["value"])]
+        for i in items
     ]
 
 
-def mix_sources(cat: Catalog, corpus: Path, weights: dict[str, int], work: Path) -> Path:
-    """A manifest in which each cycle of sum(weights) rows holds each source's weight of rows."""
-    parts = {}
-    for source, weight in weights.items():
-        name, blobs = f"tsv_{scaffold.digest(source)}", ("image", "text")
-        cat.build(corpus / source / "*.tsv", name=name, columns=CELLS, base64=blobs, replace=True)
-        rows = f"SELECT sample_id FROM by_dataset.{name}"
-        parts[Path(cat.manifest(rows, work / "sources" / f"{source}.manifest"))] = weight
-    return Path(cat.mix(parts, work / f"sft-{scaffold.digest(weights)}.manifest"))
-
-
-def list_pairs(cat: Catalog, corpus: Path, reference: str, device: torch.device) -> Path:
-    """A manifest of all pairs. Any `logps` that they lack are computed, on the first run only."""
-    scored = "**/*logp*.parquet"
-    files = corpus / (scored if any(corpus.glob(scored)) else "**/*.parquet")
-    cat.build(files, name="pairs", replace=True)
-    # A long text is in SQL only as its length.
-    columns = cat.query("FROM by_dataset.pairs LIMIT 0").column_names
-    stored = next((name for name in ("logps", "logps_length") if name in columns), "NULL")
-    if cat.query(f"FROM by_dataset.pairs WHERE {stored} IS NULL LIMIT 1"):
-        scorer = partial(score_answers, reference, device)
-        cat.annotate("pairs", function=scorer, as_="computed_logps", workers=1)
-    path = cat.path.parent / f"pairs-{scaffold.digest(reference)}.manifest"
-    return Path(cat.manifest("SELECT sample_id FROM by_dataset.pairs", path))
-
-
-def choose(args: argparse.Namespace, device: torch.device) -> dict[str, Path]:
-    """The manifests `sft` and `dpo`, or whichever of them the corpus has data for."""
-    work = scaffold.work_folder(args.work, "preference", args.corpus)
-    corpus = Path(args.corpus or scaffold.made_up(work, synthetic.write_preference, 32))
-    cat, manifests = Catalog(work / "catalog.duckdb"), {}
-    found = {path.parent.name: 1 for path in sorted(corpus.glob("*/*.tsv"))}
-    if weights := args.weights or found:
-        manifests["sft"] = mix_sources(cat, corpus, weights, work)
-    if any(corpus.glob("**/*.parquet")):
-        manifests["dpo"] = list_pairs(cat, corpus, args.reference, device)
-    if not manifests:
+def make_datasets(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    """`sft` and `dpo`, or whichever of them the corpus has data for."""
+    corpus = Path(scaffold.corpus_of(args, synthetic.write_preference, 32))
+    datasets: dict[str, Any] = {}
+    if weights := args.weights or {path.parent.name: 1 for path in sorted(corpus.glob("*/*.tsv"))}:
+        sources = [
+            SingleDataSourceDataset(
+                name,
+                corpus / name,
+                sorted(path.name for path in (corpus / name).glob("*.tsv")),
+                processor=partial(converse, " Answer briefly." * (name == "vqa")),
+                work=args.work,
+            )
+            for name in weights
+        ]
+        datasets["sft"] = MultiDataSourceDataset(sources, list(weights.values()))
+    if found := [p for p in ("**/*logp*.parquet", "**/*.parquet") if any(corpus.glob(p))]:
+        score = partial(score_answers, args.reference, device)
+        datasets["dpo"] = RLAIFVDataset(
+            corpus, score=score, pairs=corpus / found[0], work=args.work
+        )
+    if not datasets:
         raise ShardcatError(f"{corpus} has no SOURCE/*.tsv and no Parquet pairs. Check the path.")
-    return manifests
+    return datasets
 
 
-def make_loader(
-    kind: str, manifest: Path, args: argparse.Namespace, **options: Any
-) -> loaders.Loader:
-    dataset = loaders.ManifestDataset(manifest, transform=partial(make_item, kind))
+def make_loader(dataset: Any, args: argparse.Namespace, **options: Any) -> loaders.Loader:
     chunk = args.chunk or (5000 if len(dataset) >= CHUNKED_FROM else None)
     shuffle: bool | loaders.Blocks = loaders.Blocks(chunk, window=1) if chunk else True
     return loaders.Loader(
@@ -218,9 +171,9 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     args = parse(argv)
     with scaffold.ranks(args) as device:
         streams = []
-        for kind, manifest in scaffold.once(lambda: choose(args, device)).items():
-            loader = make_loader(kind, manifest, args, collate_fn=collate, device=device)
-            scaffold.say(f"{kind}: {len(loader.dataset):,} rows in {manifest}")
+        for kind, dataset in make_datasets(args, device).items():
+            loader = make_loader(dataset, args, collate_fn=collate, device=device)
+            scaffold.say(f"{kind}: {len(loader.dataset):,} rows")
             streams.append(loader.endless())
         steps = zip(*streams, strict=True)
         return list(scaffold.train(Policy(args.beta).to(device), steps, args.steps))

@@ -1,9 +1,9 @@
-"""Train a denoiser on pre-batched protein tensors: one file a step, in trimmed sub-batches."""
+"""Train a denoiser on pre-batched protein tensors: a trimmed sub-batch a step."""
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,10 @@ from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import loaders
-from catalog import Catalog
+from catalog import ShardcatError
+from catalog.workloads.protein import get_nested_processed_dataloader
 from examples import scaffold, synthetic
 
-Batch = dict[str, Any]
-
-TENSORS = ("x", "t", "S", "x_t", "log_alignments")
 # Each is NULL for a file whose path does not have it.
 SEGMENT = r"try_cast(regexp_extract(shard, '^(\d+)/', 1) AS INTEGER)"
 EPOCH = r"try_cast(regexp_extract(shard, 'epoch_(\d+)[^/]*$', 1) AS INTEGER)"
@@ -35,57 +32,30 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return flags.parse_args(argv)
 
 
-def choose(args: argparse.Namespace) -> dict[str, Path]:
-    """The manifest `train`, and `valid` if there is something to validate on."""
-    work = scaffold.work_folder(args.work, "protein", args.corpus)
-    corpus = Path(args.corpus or scaffold.made_up(work, synthetic.write_protein, 128))
-    cat = Catalog(work / "catalog.duckdb")
-    cat.build(corpus, name="train", format="pt", columns=TENSORS, replace=True)
-    held, valid = args.valid_segments, None
-    if args.valid:
-        cat.build(args.valid, name="valid", format="pt", columns=TENSORS, replace=True)
-        valid = "by_dataset.valid WHERE true"
-    elif not held:
-        span = f"SELECT min({SEGMENT}), max({SEGMENT}) FROM shards WHERE dataset = 'train'"
-        first, last = (column[0].as_py() for column in cat.query(span).columns)
-        if first != last and not (args.segments and args.segments[1] >= last):
-            held = last, last
-    train = "by_dataset.train WHERE true"
+def make_loaders(args: argparse.Namespace, **options: Any) -> dict[str, Any]:
+    """The loader `train`, and `valid` if there is something to validate on."""
+    corpus, held = scaffold.corpus_of(args, synthetic.write_protein, 128), args.valid_segments
+    numbers = sorted(int(path.name) for path in Path(corpus).glob("*/") if path.name.isdecimal())
+    is_last_free = len(numbers) > 1 and not (args.segments and args.segments[1] >= numbers[-1])
+    if is_last_free and not (held or args.valid):
+        held = numbers[-1], numbers[-1]
+    is_held = f"coalesce({SEGMENT} BETWEEN {held[0]} AND {held[1]}, false)" if held else "false"
+    train = f"NOT {is_held}"
     if args.segments:
         train += f" AND {SEGMENT} BETWEEN {args.segments[0]} AND {args.segments[1]}"
-    if held:
-        is_held = f"coalesce({SEGMENT} BETWEEN {held[0]} AND {held[1]}, false)"
-        train, valid = f"{train} AND NOT {is_held}", valid or f"by_dataset.train WHERE {is_held}"
-    splits = {"train": train}
-    if valid:
-        splits["valid"] = f"{valid} AND coalesce({EPOCH} < {args.valid_epochs}, true)"
-    paths = {name: work / f"{name}-{scaffold.digest(splits[name])}.manifest" for name in splits}
-    for name, rows in splits.items():
-        cat.manifest(f"SELECT sample_id FROM {rows}", paths[name])
-    return paths
-
-
-def make_loader(
-    manifest: Path, args: argparse.Namespace, shuffle: bool, **options: Any
-) -> loaders.Loader:
-    """Sub-batches of one file each. A batch has the five tensors by name, and `shard`."""
-    return loaders.Loader(
-        loaders.ManifestDataset(manifest, columns=[*TENSORS, "shard"]),
-        args.batch_size,
-        shuffle=loaders.Shards() if shuffle else False,
-        seed=args.seed,
-        batching=loaders.GroupBy("shard", interleave=False),
-        collate_fn=loaders.TrimPadding(args.pad_id, {"x": [], "x_t": ["log_alignments"]}),
-        num_workers=args.workers,
-        **options,
+    options |= {"batch_size": args.batch_size, "num_workers": args.workers, "seed": args.seed}
+    load = partial(
+        get_nested_processed_dataloader, pad_token_id=args.pad_id, work=args.work, **options
     )
-
-
-def files_of(loader: loaders.Loader) -> Iterator[list[Batch]]:
-    """This rank's sub-batches of each file, epoch after epoch."""
-    while True:
-        for _, batches in groupby(loader, lambda batch: batch["shard"][0]):
-            yield list(batches)
+    splits = {"train": load(data_dir=corpus, shuffle=True, where=train)}
+    if held or args.valid:
+        valid = (
+            f"{'true' if args.valid else is_held} AND coalesce({EPOCH} < {args.valid_epochs}, true)"
+        )
+        splits["valid"] = load(data_dir=args.valid or corpus, where=valid, drop_last=False)
+    if empty := [name for name, loader in splits.items() if not len(loader)]:
+        raise ShardcatError(f"No files are left for {empty[0]}. Check the segments.")
+    return splits
 
 
 class Denoiser(nn.Module):
@@ -96,29 +66,26 @@ class Denoiser(nn.Module):
         self.pad_id = pad_id
         self.scores = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 128))
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
         """The cross-entropy against the positions' shares of the alignments."""
-        _, t, insertions, x_t, log_alignments = (batch[name] for name in TENSORS)
+        _, t, insertions, x_t, log_alignments = batch
         noise = torch.stack([t.float(), insertions.float().log1p()], dim=1)
         logits = self.scores(noise).gather(1, x_t.long())
         padding = x_t == self.pad_id
         wanted = log_alignments.float().masked_fill(padding, -torch.inf).softmax(1).nan_to_num()
-        losses = -(wanted * logits.masked_fill(padding, -1e9).log_softmax(1)).sum(1)
-        # A rank that a short file left with nothing repeats a row, which must not count twice.
-        loss: torch.Tensor = (losses * ~batch.get("is_padding", torch.tensor(False))).mean()
-        return loss
+        loss: torch.Tensor = -(wanted * logits.masked_fill(padding, -1e9).log_softmax(1)).sum(1)
+        return loss.mean()
 
 
 def main(argv: Sequence[str] | None = None) -> list[float]:
     args = parse(argv)
     with scaffold.ranks(args) as device:
-        manifests = scaffold.once(lambda: choose(args))
-        loader = make_loader(manifests["train"], args, shuffle=True, device=device)
-        scaffold.say(f"{len(loader):,} sub-batches an epoch from {manifests['train']}")
+        splits = make_loaders(args, device=device)
+        scaffold.say(f"{len(splits['train']):,} sub-batches an epoch")
         model = Denoiser(args.pad_id).to(device)
-        losses = list(scaffold.train(model, files_of(loader), args.steps))
-        if "valid" in manifests:
-            loader = make_loader(manifests["valid"], args, shuffle=False, device=device)
+        steps = ([batch] for batch in splits["train"].endless())
+        losses = list(scaffold.train(model, steps, args.steps))
+        if loader := splits.get("valid"):
             with torch.no_grad():
                 loss = torch.stack([model(batch) for batch in loader]).mean()
             if torch.distributed.is_initialized():

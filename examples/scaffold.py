@@ -101,6 +101,14 @@ def once(prepare: Callable[[], T]) -> T:
     return result
 
 
+def corpus_of(args: argparse.Namespace, write: Callable[[Path, int, int], None], rows: int) -> str:
+    """The corpus that the flags name, or else a made-up one."""
+    name = getattr(write, "func", write).__name__.removeprefix("write_")
+    return str(
+        args.corpus or once(lambda: made_up(work_folder(args.work, name, None), write, rows))
+    )
+
+
 def train(
     model: "torch.nn.Module",
     steps: Iterable[Sequence[Any]],

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import glob
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -17,12 +16,11 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import loaders
-from catalog import Catalog, ShardcatError
+from catalog.workloads.tiles import make_openpath_loader, make_openpath_parquet_loader
 from examples import scaffold, synthetic
 
 Item = tuple[tuple[Any, None], str]
 
-COLUMNS = {"openpath": ["jpg", "key"], "parquet": ["image_bytes", "slide_path", "x", "y"]}
 USAGE = "a folder, openpath:glob=A,B[:split=FILE][:mag=20] or parquet:glob=A"
 
 
@@ -40,54 +38,13 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return flags.parse_args(argv)
 
 
-def understand(corpus: str) -> tuple[str, list[str], dict[str, str]]:
-    """The kind, the globs and the filters of a dataset string or a folder."""
-    if (folder := Path(corpus)).is_dir():
-        split, everywhere = folder / "train_slides.txt", f"{glob.escape(corpus)}/**/*"
-        if any(folder.rglob("*.parquet")) and not any(folder.rglob("*.tar")):
-            return "parquet", [f"{everywhere}.parquet"], {}
-        return "openpath", [f"{everywhere}.tar"], {"split": str(split)} if split.exists() else {}
-    kind, _, rest = corpus.partition(":")
-    if kind == "parquet":
-        return kind, [rest.removeprefix("glob=")], {}
-    fields = dict(field.partition("=")[::2] for field in rest.split(":") if field)
-    if kind != "openpath" or not {"glob"} <= fields.keys() <= {"glob", "split", "mag"}:
-        raise ShardcatError(f"The corpus is {corpus!r}. Give {USAGE}.")
-    if fields.get("mag") and not fields["mag"].replace(".", "", 1).isdecimal():
-        raise ShardcatError(f"mag is {fields['mag']!r}. Give a number, such as 20.")
-    return kind, fields.pop("glob").split(","), fields
-
-
-def choose(args: argparse.Namespace) -> tuple[str, Path]:
-    """The kind of corpus, and the manifest of its tiles that pass the filters."""
-    corpus = args.corpus
-    if corpus is None:
-        home = scaffold.work_folder(args.work, "tiles", None)
-        corpus = str(scaffold.made_up(home, partial(synthetic.write_tiles, side=64), 100))
-    kind, patterns, filters = understand(corpus)
-    # The catalog belongs to the globs, so that another split or magnification scans nothing.
-    work = scaffold.work_folder(args.work, "tiles", args.corpus and ",".join(patterns))
-    globs = [pattern for pattern in patterns if any(glob.iglob(pattern, recursive=True))]
-    if not globs:
-        raise ShardcatError(f"No shards match {','.join(patterns)}. Check the path.")
-    cat, key_split = Catalog(work / "catalog.duckdb"), "last" if kind == "openpath" else None
-    cat.build(globs, name="tiles", key_split=key_split, skip_bad=args.skip_bad, replace=True)
-    sql, tables = "SELECT sample_id FROM by_dataset.tiles", {}
-    if kind == "openpath":
-        sql += " WHERE jpg_length IS NOT NULL AND json_length IS NOT NULL"
-    if filters.get("split"):
-        sql += " AND wsi_id::VARCHAR IN (SELECT value FROM split)"
-        tables["split"] = filters["split"]
-    if filters.get("mag"):
-        sql += f" AND mag = {filters['mag']}"
-    path = work / f"{scaffold.digest(corpus)}.manifest"
-    return kind, Path(cat.manifest(sql, path, with_=tables))
-
-
-def as_item(transform: Callable[[Image.Image], Any], row: dict[str, Any]) -> Item:
-    if "jpg" in row:
-        return (transform(row["jpg"]), None), row["key"]
-    return (transform(row["image_bytes"]), None), f"{row['slide_path']}_{row['x']}_{row['y']}"
+def dataset_string(corpus: str) -> str:
+    if not (folder := Path(corpus)).is_dir():
+        return corpus
+    if any(folder.rglob("*.parquet")) and not any(folder.rglob("*.tar")):
+        return f"parquet:glob={corpus}/**/*.parquet"
+    split = folder / "train_slides.txt"
+    return f"openpath:glob={corpus}/**/*.tar" + f":split={split}" * split.exists()
 
 
 def two_crops(tile: Image.Image) -> torch.Tensor:
@@ -106,25 +63,19 @@ def collate(items: list[Item]) -> torch.Tensor:
 
 
 def make_loader(
-    kind: str,
-    manifest: Path,
     args: argparse.Namespace,
     transform: Callable[[Image.Image], Any] = two_crops,
+    collate_fn: Callable[[list[Item]], Any] = collate,
     **options: Any,
 ) -> loaders.Loader:
-    """Full batches of `((transform(image), None), key)`. Undecodable tiles give way to others."""
-    item = partial(as_item, transform)
-    shuffle: bool | loaders.Blocks = loaders.Blocks(*args.blocks) if args.blocks else True
-    return loaders.Loader(
-        loaders.ManifestDataset(manifest, columns=COLUMNS[kind], transform=item),
-        args.batch_size,
-        shuffle=loaders.Stream(args.stream, args.lanes) if args.stream else shuffle,
-        seed=args.seed,
-        drop_last=True,
-        num_workers=args.workers,
-        on_error="replace",
-        **options,
-    )
+    spec = dataset_string(scaffold.corpus_of(args, partial(synthetic.write_tiles, side=64), 100))
+    make = make_openpath_parquet_loader if spec.startswith("parquet:") else make_openpath_loader
+    if args.stream:
+        options["shuffle"] = loaders.Stream(args.stream, args.lanes)
+    elif args.blocks:
+        options["shuffle"] = loaders.Blocks(*args.blocks)
+    options |= {"seed": args.seed, "work": args.work, "skip_bad": args.skip_bad}
+    return make(spec, args.batch_size, args.workers, transform, collate_fn, **options)
 
 
 class Dino(nn.Module):
@@ -159,9 +110,8 @@ def save(path: Path, step: int, parts: dict[str, Any]) -> None:
 def main(argv: Sequence[str] | None = None) -> list[float]:
     args = parse(argv)
     with scaffold.ranks(args) as device:
-        kind, manifest = scaffold.once(lambda: choose(args))
-        loader = make_loader(kind, manifest, args, collate_fn=collate, device=device)
-        scaffold.say(f"{len(loader.dataset):,} tiles in {manifest}")
+        loader = make_loader(args, device=device)
+        scaffold.say(f"{len(loader.dataset):,} tiles")
         model = Dino().to(device)
         optimizer = torch.optim.AdamW(model.student.parameters(), 1e-3)
         parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
@@ -171,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
             done = saved["step"]
             for name, part in parts.items():
                 part.load_state_dict(saved[name])
-        steps = ([crops] for crops in loader.endless())
+        steps = ([crops] for crops in loader)
         for loss in scaffold.train(model, steps, args.steps, optimizer, done):
             losses.append(loss)
             if args.checkpoint and (len(losses) == args.steps or not len(losses) % args.save_every):

@@ -25,8 +25,8 @@ NAMES = [
 def epoch(kind, *flags):
     """One shuffled pass over the folder `corpus`, as items."""
     args = preference.parse(["corpus", "--work", "work", *flags])
-    manifest = preference.choose(args, torch.device("cpu"))[kind]
-    loader = preference.make_loader(kind, manifest, args, collate_fn=list)
+    dataset = preference.make_datasets(args, torch.device("cpu"))[kind]
+    loader = preference.make_loader(dataset, args, collate_fn=list)
     return [item for batch in loader for item in batch]
 
 

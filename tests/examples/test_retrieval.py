@@ -31,7 +31,7 @@ def stored(corpus):
 
 def opened(corpus, *flags):
     args = retrieval.parse([str(corpus), "--work", str(corpus.parent / "work"), *flags])
-    return retrieval.Queries(retrieval.choose(args), args.negatives, args.random_negatives), args
+    return retrieval.make_dataset(args), args
 
 
 def looks(pages, *ids):

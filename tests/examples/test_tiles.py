@@ -17,13 +17,11 @@ from tests.support import image_bytes, pixels, write_parquet, write_tar
 
 def loader_of(corpus, *flags, **options):
     args = tiles.parse([corpus, "--work", "work", *flags])
-    return tiles.make_loader(
-        *tiles.choose(args), args, Image.Image.tobytes, collate_fn=list, **options
-    )
+    return tiles.make_loader(args, Image.Image.tobytes, list, **options)
 
 
 def items_of(corpus, *flags):
-    items = [item for (item,) in loader_of(corpus, "--batch-size", "1", *flags)]
+    items = [item for (item,) in loader_of(corpus, "--batch-size", "1", *flags, endless=False)]
     return sorted(items, key=lambda item: item[1])
 
 
@@ -75,7 +73,7 @@ def test_keys_with_dots_and_bad_tiles():
 def test_the_stream_is_endless_and_a_batch_has_many_slides(flags):
     synthetic.write_tiles(Path("corpus"), 8, 100, side=8)
     ranks = [
-        loader_of("openpath:glob=corpus/**/*.tar", *flags, rank=rank, world_size=2).endless()
+        loader_of("openpath:glob=corpus/**/*.tar", *flags, rank=rank, world_size=2)
         for rank in range(2)
     ]
     steps = [[key for _, key in a + b] for a, b in islice(zip(*ranks, strict=True), 8)]

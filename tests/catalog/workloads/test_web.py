@@ -1,4 +1,4 @@
-"""examples/web.py, against a selection made with numpy."""
+"""`catalog.workloads.web`, against a selection made with numpy."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from examples import web
+from catalog.workloads import web
 from loaders import ShardcatError
 from tests.support import CHECKOUT, run_python, snapshot, write_jsonl, write_npy
 
@@ -61,7 +61,7 @@ def best(rank=lambda scores: scores, keep=lambda scores: scores < np.inf, total=
     return sorted(picked)
 
 
-def test_it_runs_as_a_script_on_a_corpus_of_its_own():
+def test_the_example_runs_on_a_corpus_of_its_own():
     assert "Wrote " in run_python(CHECKOUT / "examples/web.py", "--work", "work").ok()
     (output,) = Path("work").glob("trial-*")
     assert len(list(output.glob("indices/*"))) == len(list(output.glob("documents/*"))) == 5

@@ -1,0 +1,35 @@
+"""`catalog.workloads.tiles`. tests/examples has its filters and shuffles."""
+
+from itertools import islice
+
+from catalog.workloads.tiles import make_openpath_loader, parse_openpath_path
+from tests.support import image_bytes, pixels, write_bytes, write_tar
+
+
+def test_the_dataset_string():
+    assert parse_openpath_path("openpath:glob=s3://b/*.tar,c::mag=2.5") == (
+        "s3://b/*.tar,c",
+        None,
+        2.5,
+    )
+
+
+def test_it_never_ends_resumes_and_loses_one_tile_to_bad_json():
+    members = {}
+    for n in range(6):
+        members[f"{n}.jpg"] = image_bytes(pixels(n), "JPEG")
+        members[f"{n}.json"] = {"wsi_id": f"s{n // 5}"} if n else b"{"
+    write_tar("a.tar", members)
+    write_bytes("slides.list", b"s0\n")
+
+    def loader():
+        spec = "openpath:glob=*.tar:split=slides.list"
+        return make_openpath_loader(spec, 2, 1, type, list, prefetch_factor=1)
+
+    def keys(batches, count):
+        return [key for batch in islice(batches, count) for _, key in batch]
+
+    running = loader()
+    assert sorted(keys(running, 4)) == list("11223344")
+    (resumed := loader()).load_state_dict(running.state_dict())
+    assert keys(resumed, 5) == keys(running, 5)
