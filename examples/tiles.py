@@ -74,7 +74,7 @@ def make_loader(
         options["shuffle"] = loaders.Stream(args.stream, args.lanes)
     elif args.blocks:
         options["shuffle"] = loaders.Blocks(*args.blocks)
-    options |= {"seed": args.seed, "work": args.work, "skip_bad": args.skip_bad}
+    options |= {"seed": args.seed, "work": args.work, "skip_bad": args.skip_bad, "recursive": True}
     return make(spec, args.batch_size, args.workers, transform, collate_fn, **options)
 
 

@@ -68,8 +68,9 @@ class ManifestDataset(Dataset[Any]):
         by_kind, codecs = _images(images, image_size), Codecs(codecs_for(decoders))
         options = ReadOptions(names, by_kind, dict(refs or {}), collate.to_rows, codecs)
         self._may_repeat_draws = any(codec.is_random for codec in codecs.by_key.values())
+        self._may_repeat_draws |= any(getattr(p, "random", False) for p in options.picks.values())
         self._epoch: Any = np.zeros(1, np.int64)
-        if self._may_repeat_draws or any(getattr(p, "random", 0) for p in options.picks.values()):
+        if self._may_repeat_draws:
             self._epoch = torch.from_numpy(self._epoch)
             with suppress(RuntimeError):  # So that `set_epoch` reaches persistent workers.
                 self._epoch.share_memory_()
@@ -121,7 +122,7 @@ class ManifestDataset(Dataset[Any]):
         if self._may_repeat_draws and rows > 1 and not (worker and worker.id):
             self._may_repeat_draws = False
             logging.getLogger("shardcat").warning(
-                "The random crops, flips or clips of decoders= will be the same in every epoch. "
+                "The dataset's random crops, clips or picks will be the same in every epoch. "
                 "Use loaders.Loader or loaders.BatchSampler, or call dataset.set_epoch(epoch)."
             )
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from catalog import Catalog
+from catalog import Catalog, ShardcatError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -28,15 +28,17 @@ class Work:
 
         Returns how many shards were scanned.
         """
-        sidecars = map(str, options.get("sidecar", {}).values())
-        listing, note = _listing([*patterns, *sidecars]), self.folder / f"{name}.listing"
-        seen = digest(listing, {key: value for key, value in options.items() if key != "workers"})
+        listing, note = _listing(patterns), self.folder / f"{name}.listing"
+        seen = digest(listing, options)
         with suppress(OSError):
             if listing and self.catalog.path.exists() and note.read_text() == seen:
                 return 0
         with suppress(OSError):
             note.unlink()
-        report = self.catalog.build(patterns, name=name, **options)
+        try:
+            report = self.catalog.build(patterns, name=name, **options)
+        except ShardcatError as error:
+            raise ShardcatError(str(error).replace("--skip-bad ", "skip_bad=True ")) from error
         with suppress(OSError):
             note.write_text("" if report.bad else seen)
         return report.scanned

@@ -41,7 +41,7 @@ def get_processed_dataloader(
     pad_token_id: int = 1,
     **options: Any,
 ) -> Batches:
-    """The files that lie in the folder itself. `options` are `work`, `where` and a Loader's."""
+    """The files that lie in the folder itself. `options` are those of the page, and a Loader's."""
     options = {"drop_last": True} | options
     return _loader(data_dir, "*.pt", [], batch_size, num_workers, shuffle, pad_token_id, **options)
 
@@ -125,11 +125,12 @@ def _loader(
     *,
     work: PathLike | None = None,
     where: str = "true",
+    skip_bad: bool = False,
     **options: Any,
 ) -> Batches:
     files = f"{absolute(data_dir)}/{pattern}"
     home = Work(work, "protein", files)
-    home.build([files], "batches", format="pt", columns=_TENSORS, prune=True)
+    home.build([files], "batches", format="pt", columns=_TENSORS, prune=True, skip_bad=skip_bad)
     wanted = " AND ".join([f"({where})", *conditions])
     try:
         manifest = home.manifest(f"SELECT sample_id FROM by_dataset.batches WHERE {wanted}")

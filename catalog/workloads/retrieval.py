@@ -167,7 +167,7 @@ def _choice(
         pages=pages,
         listed="true" if is_all else f"task IN ({', '.join(map(literal, names))})",
         seed=int(seed),
-        most=int(most) or sys.maxsize // 2,
-        most_each=int(most_each) or sys.maxsize,
+        most=int(most or 0) or sys.maxsize // 2,
+        most_each=int(most_each or 0) or sys.maxsize,
         **parts,
     )

@@ -1,6 +1,7 @@
 """OpenPath's loaders of pathology tiles: endless batches that resume where they stopped."""
 
 import glob
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -43,11 +44,14 @@ def make_openpath_loader(
     *,
     work: PathLike | None = None,
     skip_bad: bool = False,
+    recursive: bool = False,
     **options: Any,
 ) -> loaders.Loader:
     """Tiles from tars. Any number for `shuffle` gives a global shuffle; a rule is passed on."""
     patterns, split, mag = parse_openpath_path(dataset_str)
-    home = _indexed(work, patterns.split(","), format="tar", key_split="last", skip_bad=skip_bad)
+    home = _indexed(
+        work, patterns.split(","), recursive, format="tar", key_split="last", skip_bad=skip_bad
+    )
     sql, tables = "SELECT sample_id FROM by_dataset.tiles WHERE jpg_length + json_length >= 0", {}
     if split:
         sql += " AND wsi_id::VARCHAR IN (SELECT value FROM slides)"
@@ -73,11 +77,12 @@ def make_openpath_parquet_loader(
     *,
     work: PathLike | None = None,
     skip_bad: bool = False,
+    recursive: bool = False,
     **options: Any,
 ) -> loaders.Loader:
     """Tiles from Parquet. Any number for `shuffle` mixes 64 slides, and decodes each only once."""
     pattern = dataset_str.removeprefix("parquet:").removeprefix("glob=")
-    home = _indexed(work, [pattern], format="parquet", skip_bad=skip_bad)
+    home = _indexed(work, [pattern], recursive, format="parquet", skip_bad=skip_bad)
     dataset = loaders.ManifestDataset(
         home.manifest("SELECT sample_id FROM by_dataset.tiles"),
         columns=["image_bytes", "slide_path", "x", "y"],
@@ -88,9 +93,10 @@ def make_openpath_parquet_loader(
     return _loader(dataset, batch_size, num_workers, collate_fn, options)
 
 
-def _indexed(work: PathLike | None, patterns: list[str], **options: Any) -> Work:
+def _indexed(work: PathLike | None, patterns: list[str], recursive: bool, **options: Any) -> Work:
     """The catalog belongs to the globs, so that another split or magnification scans nothing."""
     globs = [absolute(pattern) for pattern in patterns if pattern]
+    globs = globs if recursive else [re.sub(r"\*+", "*", each) for each in globs]
     found = [each for each in globs if "://" in each or any(glob.iglob(each, recursive=True))]
     if not found:
         raise loaders.ShardcatError(f"No shards match {','.join(patterns)}. Check the path.")

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +58,21 @@ def _index(cat: Catalog, args: argparse.Namespace) -> tuple[str, list[str], list
         if not endings:
             raise ShardcatError(f"{base / folder} has no file for {stem}. Check --data_dirs.")
         parts += ["web"] if Path(folder) == shards else [column(folder, end) for end in endings]
-    report = cat.build(
-        base / shards,
-        name="web",
-        sidecar=sidecars,
-        sidecars_only=True,
-        tokens=tokens,
-        prune=True,
-        workers=args.num_proc,
-    )
+    options: dict[str, Any] = {
+        "sidecar": sidecars,
+        "sidecars_only": True,
+        "tokens": tokens,
+        "prune": True,
+    }
+    build = partial(cat.build, base / shards, name="web", workers=args.num_proc, **options)
+    try:
+        report = build()
+    except ShardcatError:
+        # The fault may lie in a folder that only an earlier run named.
+        try:
+            report = build(replace=True)
+        except ShardcatError as error:
+            raise ShardcatError(str(error).partition(" The good shards")[0]) from None
     print(f"Catalog {cat.path}: scanned {report.scanned:,} shards")
     return score, domains, parts
 

@@ -33,3 +33,13 @@ def test_it_never_ends_resumes_and_loses_one_tile_to_bad_json():
     assert sorted(keys(running, 4)) == list("11223344")
     (resumed := loader()).load_state_dict(running.state_dict())
     assert keys(resumed, 5) == keys(running, 5)
+
+
+def test_two_stars_match_one_folder_unless_asked():
+    for folder in "a", "a/held":
+        write_tar(f"t/{folder}/s.tar", {"0.jpg": image_bytes(pixels(), "JPEG"), "0.json": {}})
+    for recursive in False, True:
+        loader = make_openpath_loader(
+            "openpath:glob=t/**/*.tar", 1, 0, id, list, recursive=recursive
+        )
+        assert len(loader) == 1 + recursive

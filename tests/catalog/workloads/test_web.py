@@ -1,6 +1,7 @@
 """`catalog.workloads.web`, against a selection made with numpy."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,11 @@ def test_the_catalog_is_kept_and_stale_indices_are_not(corpus, capsys):
     assert "scanned 0 shards" in capsys.readouterr().out
     with pytest.raises(ShardcatError, match="another"):
         chosen(corpus, "--do_sample --seed 1")
+
+
+def test_a_folder_that_only_an_earlier_run_named_may_go(corpus):
+    shutil.copytree(corpus, "copy")
+    flags = ["--num_tokens", "500", "--held_out_shards", "0", "-w", "1"]
+    web.main(["copy", "first", *flags, "--annotations_dir", "scores"])
+    Path("copy/scores/s1.npy").unlink()
+    assert len(list(web.main(["copy", "second", *flags]).glob("indices/*"))) == SHARDS
