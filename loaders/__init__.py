@@ -18,7 +18,17 @@ if TYPE_CHECKING:
     from loaders.media.audio import Audio
     from loaders.media.image.options import Image
     from loaders.media.video import Video
-    from loaders.order.rules import Blocks, ByLength, GroupBy, Pack, Shards, Stream, SubBatches
+    from loaders.order.rules import (
+        Blocks,
+        Budget,
+        ByLength,
+        GroupBy,
+        Pack,
+        Shards,
+        Stream,
+        SubBatches,
+    )
+    from loaders.padding import Pad
     from loaders.read.references import Pick
     from loaders.sampler import BatchSampler
 
@@ -26,12 +36,14 @@ __all__ = [
     "Audio",
     "BatchSampler",
     "Blocks",
+    "Budget",
     "ByLength",
     "GroupBy",
     "Image",
     "Loader",
     "ManifestDataset",
     "Pack",
+    "Pad",
     "Pick",
     "ShardcatError",
     "Shards",
@@ -50,11 +62,13 @@ _HOMES = {
     "BatchSampler": "sampler",
     "Loader": "loader",
     "ManifestDataset": "dataset",
+    "Pad": "padding",
     "Pick": "read.references",
     "TrimPadding": "collate",
     "decode": "decoded",
 } | dict.fromkeys(
-    ("Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"), "order.rules"
+    ("Blocks", "Budget", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"),
+    "order.rules",
 )
 
 

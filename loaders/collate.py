@@ -1,7 +1,9 @@
 """Hand columns to torch: as rows, as one batch, or through a ready collate function."""
 
+import logging
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -187,6 +189,9 @@ class TrimPadding:
             values = _rectangle(columns, key, self.pad_id)
             kept = (values != self.pad_id).any(axis=(0, *range(2, values.ndim)))
             width = int(np.count_nonzero(kept))
+            is_ragged = isinstance(columns[key], list) and len(set(map(len, columns[key]))) > 1
+            if is_ragged or not kept[:width].all():
+                _warn_of_trimming(key)
             chosen = slice(width) if kept[:width].all() else kept
             for name in (key, *followers):
                 array = values if name == key else _rectangle(columns, name, 0)
@@ -197,6 +202,15 @@ class TrimPadding:
                     )
                 result[name] = np.ascontiguousarray(array[:, chosen])
         return result
+
+
+@cache
+def _warn_of_trimming(key: str) -> None:
+    logging.getLogger("shardcat").warning(
+        "TrimPadding pads %r, or drops a column from its middle. It takes every pad_id for "
+        "padding, and pads followers with 0. For tokens and labels, use loaders.Pad.",
+        key,
+    )
 
 
 def _rectangle(columns: Columns, name: str, fill: int) -> Array:

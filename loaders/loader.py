@@ -19,6 +19,7 @@ from loaders.feed.cursor import Cursor
 from loaders.feed.device import Delivery, Mover, checked_device, pinned, pinned_bytes
 from loaders.feed.filler import Filler
 from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs, leaving_jpegs
+from loaders.feed.mesh import data_parallel_place
 from loaders.feed.prefetch import prefetched
 from loaders.feed.processes import Processes
 from loaders.feed.threads import Ahead, InCaller, Threads, Workers, results_of
@@ -67,11 +68,16 @@ class Loader:
         endless: bool = False,
         prefetch: int | None = None,
         pin_memory: bool = False,
+        mesh: Any = None,
     ) -> None:
         if on_error not in ("raise", "replace"):
             raise UsageError(f"on_error is {on_error!r}. Choose 'raise' or 'replace'.")
         if collate_fn is not None and not callable(collate_fn):
             raise UsageError(f"collate_fn is {collate_fn!r}. Give a function of a list of rows.")
+        if mesh is not None:
+            if rank is not None or world_size is not None:
+                raise UsageError("mesh gives the rank and world_size. Leave those out.")
+            rank, world_size = data_parallel_place(mesh)
         self.dataset, self.batch_size = dataset, batch_size
         self._cursor = Cursor(
             handle_of(dataset), batch_size, shuffle, seed, batching, drop_last, rank, world_size

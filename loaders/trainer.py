@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from loaders.collate import TrimPadding
 from loaders.errors import ShardcatError, UsageError
+from loaders.feed.evaluation import Evaluation, is_filler, without_flag
+from loaders.feed.pack import FLASH_KEYS, IGNORED
 from loaders.loader import Loader
+from loaders.padding import Pad
 
 __all__ = ["Trainer"]
 
@@ -21,8 +25,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` whose `train_dataset` is a `loaders.Loader`.
 
     The Loader alone decides the order, batch size, collation and workers. Each checkpoint holds
-    its state, so resuming reads no batch twice. Evaluation is as in the base class.
+    its state, so resuming reads no batch twice. It also evaluates from a Loader.
     """
+
+    _shift = 0
+    """The Loader's place in updates, less the global step. `ignore_data_skip` makes them differ."""
+    _is_filler = False
+    _evaluation: Evaluation | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -50,6 +59,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
+        self._shift = 0
         if checkpoint and not self.args.ignore_data_skip:
             self._restore(Path(str(checkpoint)))
         return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
@@ -64,7 +74,74 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"The Loader's world_size is {ranks}, but the Trainer's data-parallel size is "
                 f"{replicas}. Leave out rank and world_size, or give the data-parallel ones."
             )
+        if ranks == self.args.world_size and loader._cursor.rank != self.args.process_index:
+            raise UsageError(
+                f"The Loader's rank is {loader._cursor.rank}, but this process is the Trainer's "
+                f"rank {self.args.process_index}. Leave out rank and world_size."
+            )
         return loader
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The epoch and batch to go on from."""
+        epoch, batch = super()._init_training_state(*args, **kwargs)
+        if self.args.ignore_data_skip:
+            self._shift = epoch * self._updates_per_epoch - self.state.global_step
+        elif self._shift:
+            epoch, batch = self._position(self.state.global_step).values()
+        return epoch, batch
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._is_filler = is_filler(inputs)
+        try:
+            return super().training_step(model, self._for_model(inputs), *args, **kwargs)
+        finally:
+            self._is_filler = False
+
+    def _for_model(self, batch: Any) -> Any:
+        self._set_signature_columns_if_needed()
+        return batch if "is_padding" in (self._signature_columns or ()) else without_flag(batch)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """A rank that only repeats a row to keep in step adds no gradient."""
+        loss = super().compute_loss(*args, **kwargs)
+        return loss * 0 if self._is_filler else loss
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        counted = [
+            {**batch, "labels": batch["labels"] * 0 + IGNORED}
+            if is_filler(batch) and "labels" in batch
+            else batch
+            for batch in batch_samples
+        ]
+        return super()._get_num_items_in_batch(counted, *args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Evaluation):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self.gather_function, self._evaluation = dataloader.gather, dataloader
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.gather_function, self._evaluation = self.accelerator.gather_for_metrics, None
+        loss, rows = dataloader.totals()
+        if (name := f"{kwargs.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
+            output.metrics[name] = loss
+        return output._replace(num_samples=rows)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        # The base class would divide this rank's loss by a count from all ranks.
+        across, self.args.average_tokens_across_devices = (
+            self.args.average_tokens_across_devices,
+            False,
+        )
+        try:
+            loss, *rest = super().prediction_step(model, self._for_model(inputs), *args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = across
+        self._evaluation.add(loss, inputs, getattr(self, "_loss_shifts_labels", False))
+        return loss, *rest
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The Loader as it is: `train` has moved it past those batches."""
@@ -75,7 +152,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, Loader):
-            raise UsageError("The Trainer batches evaluation itself. Give it a ManifestDataset.")
+            return Evaluation(dataset, partial(self._used_columns, loader=dataset))
         return super()._get_dataloader(dataset, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -85,6 +162,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             state = self._loader.state_dict() | self._position(step)
+            state |= {"shift": self._shift} if self._shift else {}
             (folder / _STATE_FILE).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial)
 
@@ -97,9 +175,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _position(self, global_step: int) -> dict[str, int]:
         """The place after so many updates. The Loader may be further on, in the next update."""
-        per_update = self.args.gradient_accumulation_steps
-        epoch, updates = divmod(global_step, max(1, -(-len(self._loader) // per_update)))
-        return {"epoch": epoch, "step": updates * per_update}
+        epoch, updates = divmod(global_step + self._shift, self._updates_per_epoch)
+        return {"epoch": epoch, "step": updates * self.args.gradient_accumulation_steps}
+
+    @property
+    def _updates_per_epoch(self) -> int:
+        return int(max(1, -(-len(self._loader) // self.args.gradient_accumulation_steps)))
 
     def _restore(self, checkpoint: Path) -> None:
         try:
@@ -111,6 +192,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "this Trainer, or set ignore_data_skip=True to start the epoch afresh."
             ) from error
         self._loader.load_state_dict(state)
+        self._shift = state.get("shift", 0)
         counted = self._position(updates)
         if state | counted != state:
             raise ShardcatError(
@@ -119,12 +201,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "Resume with the same gradient_accumulation_steps."
             )
 
-    def _used_columns(self, batch: Any) -> Any:
+    def _used_columns(self, batch: Any, loader: Loader | None = None) -> Any:
         """Like the base class, drop columns that the model does not name, but not a collator's."""
-        collate_fn = self._loader._collate_fn
-        has_columns = collate_fn is None or isinstance(collate_fn, TrimPadding)
+        collate_fn = (self._loader if loader is None else loader)._collate_fn
+        has_columns = collate_fn is None or isinstance(collate_fn, TrimPadding | Pad)
         if not (self.args.remove_unused_columns and has_columns and isinstance(batch, Mapping)):
             return batch
         self._set_signature_columns_if_needed()
-        used = self._signature_columns or ()
+        used = {*(self._signature_columns or ()), "is_padding"}
+        used |= {*FLASH_KEYS} if self.model_accepts_loss_kwargs else set()
         return {name: column for name, column in batch.items() if name in used}

@@ -153,13 +153,15 @@ def _compute(job: Job, watcher: Watcher) -> pa.Table:
     if job.annotator.TAKES_PATHS:
         columns = [replace(column, home=None) for column in shard.dataset.columns]
         shard = replace(shard, dataset=replace(shard.dataset, columns=columns))
+    present = {column.name for column in shard.dataset.columns} & set(job.annotator.OPTIONAL)
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
     for batch in shard.batches(job.annotator.inputs, job.batch_size):
         first, last = (batch["sample_id"][at].as_py() & ROW_MASK for at in (0, -1))
         where = f"{shard.path} rows {first:,} to {last:,}"
         try:
             result = watcher(batch.replace_schema_metadata(notes))
-            results.append(named_columns(result, job.annotator.prefix, batch.num_rows))
+            made = named_columns(result, job.annotator.prefix, batch.num_rows)
+            results.append({name: c for name, c in made.items() if name not in present})
             _check_names(results[-1], shard, batch)
         except ShardcatError as error:
             raise type(error)(f"{where}: {error}") from error

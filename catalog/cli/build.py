@@ -79,7 +79,10 @@ def build(catalog: Catalog, paths: tuple[str, ...], **settings: Any) -> None:
 
 def _annotator_flags(command: options.Command) -> options.Command:
     for flag in reversed(FLAGS.values()):
-        option = click.option(str(flag), metavar=flag.metavar, type=flag.type, help=flag.help)
+        how: dict[str, Any] = {"metavar": flag.metavar, "type": flag.type}
+        option = click.option(
+            str(flag), help=flag.help, **({"is_flag": True} if flag.type is bool else how)
+        )
         command = option(command)
     return command
 

@@ -11,6 +11,7 @@ from catalog.db import records, views
 from catalog.db.connection import Connection
 from catalog.db.records import Dataset
 from catalog.db.sqltext import literal, quoted, script
+from catalog.jobs.progress import log
 from catalog.query import references
 from catalog.query.run import explained, last_statement, refuse_namesakes
 from catalog.query.tie_break import identity_order, with_tie_break
@@ -150,6 +151,11 @@ def _locators(connection: Connection, datasets: dict[str, Dataset]) -> tuple[lis
     found = connection.sql(script("chosen_datasets", chosen=CHOSEN, formats=by_offset))
     in_place = dict(found.fetchall())
     used = [dataset for dataset in datasets.values() if dataset.id in in_place]
+    ids = ", ".join(str(dataset.id) for dataset in used)
+    if sum("input_ids" in dataset.annotations for dataset in used) > 1:
+        names = [name for (name,) in connection.sql(script("tokenizers", ids=ids)).fetchall()]
+        if len(names) > 1:
+            log.warning("These rows' input_ids are from several tokenizers: %s.", listed(names))
     added = []
     if any(in_place.values()):
         added.append(f"coalesce(l.byte_offset, 0) AS {quoted(OFFSET)}")

@@ -16,6 +16,7 @@ from loaders.errors import ShardcatError, listed, unknown
 _NARROWINGS = 3
 _QUICK_TO_SORT = 600_000
 # Quicker to store than to compute at each step. A wrong guess here costs only time.
+_TOKENIZED = "part = 'input_ids' AND regexp_matches(recipe, '^(ids|chat) of ')"
 _SLOW = re.compile(r"\b(regexp_\w+|md5|sha\d+|bucket)\b", re.I)
 _TOO_FINE = f"score NOT BETWEEN -{2**53} AND {2**53}"
 _RANK = "CASE WHEN score IS NOT NULL THEN dense_rank() OVER (ORDER BY score) END"
@@ -77,6 +78,11 @@ def make_script(
         "seed": str(request.seed),
     }
     carried = _carried(request, columns)
+    # `Pack` plans from it, since a dataset's own `tokens` may be another tokenizer's count.
+    if "input_ids_length" in columns.keys() - set(carried) and _exists(
+        connection, "_index.files", _TOKENIZED
+    ):
+        carried.append("input_ids_length")
     by = "0" if request.by is None else _expression(request.by, columns)
     repeatable = _is_repeatable(connection, source, [by, *terms], request.where)
     is_slow = _SLOW.search(" ".join([by, *terms, request.where or ""]))

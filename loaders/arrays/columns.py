@@ -116,6 +116,16 @@ def holds(dtype: np.dtype[Any], value: int) -> bool:
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
 
 
+def wide_enough(dtype: np.dtype[Any], fill: float, are_ids: bool = False) -> np.dtype[Any]:
+    """One that also holds `fill`. For ids, it is one that an embedding takes."""
+    if dtype.kind == "f" or (dtype.kind == "b" and fill in (0, 1)):
+        return dtype
+    if not float(fill).is_integer():
+        return np.dtype(np.float64)
+    is_fit = dtype.kind != "b" and holds(dtype, int(fill)) and not (are_ids and dtype != np.int32)
+    return dtype if is_fit else np.dtype(np.int64)
+
+
 def as_list(column: Found) -> list[Any]:
     """One value per row. Rows of a tensor column are copies, so none keeps the batch alive."""
     if isinstance(column := copied(column), list):

@@ -1,11 +1,13 @@
 """Make the batch for a planned step. The same code runs in the caller, a thread or a worker."""
 
+import logging
 import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any
@@ -23,6 +25,7 @@ from loaders.feed.pack import as_sequences, pack
 from loaders.order.permutation import key_from
 from loaders.order.plan import Plan, Step
 from loaders.order.rules import Options, Pack
+from loaders.padding import Pad
 from loaders.read.copies.stretch import within
 from loaders.read.handle import Handle
 from loaders.read.manifest_reader import ManifestReader
@@ -69,9 +72,11 @@ class BatchMaker:
         self.is_remote = bool(handle.reader.context.files.remote.any())
         options = handle.options
         if self._pack and transform is None:
-            options = replace(options, columns=(self._pack.column,), picks={})
+            labels = {"labels"} & set(handle.reader.names)
+            names = dict.fromkeys([self._pack.column, *labels, *(self._pack.also or ())])
+            options = replace(options, columns=tuple(names), picks={})
         self.handle = handle.with_options(options)
-        is_columnar = collate_fn is None or type(collate_fn) is TrimPadding
+        is_columnar = collate_fn is None or type(collate_fn) in (TrimPadding, Pad)
         self._may_refill = not is_columnar
         """A collate_fn may write each batch over the last, so it must not run ahead of the loop."""
         rows = self.handle.reader
@@ -157,6 +162,8 @@ class BatchMaker:
         if not self.runs_python:
             if isinstance(self._collate_fn, TrimPadding):
                 columns = self._collate_fn.trim(columns)
+            elif isinstance(self._collate_fn, Pad):
+                columns = self._collate_fn.pad(columns)
             return collate.to_batch(columns, rows.tensor_names)
         with self._seeded(step):
             items = reader.items(columns, self._transform)
@@ -165,6 +172,8 @@ class BatchMaker:
             batch = self._collate_fn(items) if self._collate_fn else collate.collate(items, columns)
         if self._may_pad and isinstance(batch, dict) and not self._collate_fn:
             batch.setdefault("is_padding", torch.full((len(items),), step.is_padding))
+        if step.is_padding and not (self._collate_fn or isinstance(batch, dict)):
+            _warn_of_filler()
         return batch
 
     def _packed(self, reader: StepReader, rule: Pack) -> Any:
@@ -172,13 +181,13 @@ class BatchMaker:
         assert step.documents is not None
         ids = rows.manifest.numbers(step.positions, "sample_id")
         with self._seeded(step) if self.runs_python else nullcontext():
+            names = dict.fromkeys([rule.column, *(rule.also or ())])
             if self._transform is not None:
-                lists = [
-                    collate.to_array(item[rule.column])
-                    for item in reader.items(columns, self._transform)
-                ]
+                items = reader.items(columns, self._transform)
+                names |= {"labels": None} if any("labels" in item for item in items) else {}
+                lists = {n: [collate.to_array(item.get(n)) for item in items] for n in names}
             else:
-                lists = as_list(columns[rule.column])
+                lists = {n: as_list(c) for n, c in columns.items() if n in names or n == "labels"}
             replaced = np.isin(step.positions, [position for position, _ in reader.bad])
             packed = pack(
                 lists,
@@ -204,6 +213,14 @@ class BatchMaker:
 
     def _seeded(self, step: Step, use: str = "transform") -> AbstractContextManager[None]:
         return seeded(key_from(self._options.seed, step.epoch, step.number, self._rank, use))
+
+
+@cache
+def _warn_of_filler() -> None:
+    logging.getLogger("shardcat").warning(
+        "This rank repeats a row to keep in step with the others, and only a dict can say so in "
+        "`is_padding`. Have the transform return a dict, or pass drop_last=True."
+    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A rank's place in the plan: the one counter that resuming needs."""
 
+import logging
 import os
 import sys
 import traceback
@@ -12,7 +13,7 @@ import torch.distributed
 from loaders.errors import ShardcatError, UsageError
 from loaders.order import state as states
 from loaders.order.plan import Plan, Step
-from loaders.order.rules import Batching, Options, Shuffle
+from loaders.order.rules import VERSION, Batching, Options, Shuffle
 from loaders.read.handle import Handle
 from loaders.units import whole_number
 
@@ -33,6 +34,7 @@ class Cursor:
     ) -> None:
         self._handle, self._batch_size = handle, whole_number("batch_size", batch_size)
         self._rules = shuffle, whole_number("seed", seed, -(2**63)), batching, bool(drop_last)
+        self._version = VERSION
         self._given = rank, world_size
         self._plan: Plan | None = None
         self.epoch = self.step = 0
@@ -42,7 +44,7 @@ class Cursor:
     def refresh(self) -> Plan:
         """The plan. Ranks are looked up anew, since frameworks often start them late."""
         self.rank, self.ranks = _ranks(*self._given, provisional=True)
-        options = Options(self._batch_size * self.ranks, *self._rules)
+        options = Options(self._batch_size * self.ranks, *self._rules, self._version)
         if self._plan is None or self._plan.options != options:
             if self._plan is not None and self.step:
                 states.check_same(self._plan.options, options)
@@ -62,6 +64,8 @@ class Cursor:
         if self.ranks > 1:
             _ranks(*self._given, provisional=False)
             _refuse_second_sharding()
+        elif self._given == (None, None):
+            _warn_of_other_launchers()
         if self.step >= plan.steps and not self._pinned:
             self.finish()
         self._pinned = False
@@ -97,6 +101,7 @@ class Cursor:
         states.check_same(options, plan.options)
         if step > plan.steps:
             raise ShardcatError(f"The loader state is at step {step:,} of only {plan.steps:,}.")
+        self._version = options.version  # A run goes on in the order that it began in.
         self.epoch, self.step, self._restored, self._pinned = epoch, step, True, False
 
 
@@ -119,6 +124,23 @@ def _ranks(rank: int | None, world_size: int | None, provisional: bool) -> tuple
     if whole_number("rank", rank, 0) >= size:
         raise UsageError(f"rank is {rank}, but world_size is {size}. Ranks count from 0.")
     return int(rank), size
+
+
+def _warn_of_other_launchers() -> None:
+    if "WORLD_SIZE" in os.environ or (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    ):
+        return
+    # SLURM_NTASKS is set for a whole job, also where only one process runs.
+    for name in "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE":
+        if os.environ.get(name, "1") not in ("", "0", "1"):
+            logging.getLogger("shardcat").warning(
+                "%s is %s, but each of those tasks gets all batches, as rank 0 of 1. Start "
+                "torch.distributed first, or pass rank= and world_size=.",
+                name,
+                os.environ[name],
+            )
+            return
 
 
 def _refuse_second_sharding() -> None:

@@ -148,19 +148,23 @@ def codes_of(manifest: Manifest, column: str, positions: Ints) -> Ints:
     return Numbering().add(pa.array(list(map(repr, as_list(values)))))
 
 
-def lengths_of(manifest: Manifest, positions: Ints, column: str, rule: str) -> Ints:
+def lengths_of(
+    manifest: Manifest, positions: Ints, column: str, rule: str, exact: bool = False
+) -> Array:
+    """As integers, unless they are to be `exact`."""
     _require(manifest, column, rule)
     values = manifest.take(positions, [column])[column]
     if (
         not isinstance(values, np.ndarray)
         or not is_number(manifest.schema.field(column).type)
         or values.min() < 0
+        or (exact and not np.isfinite(values).all())
     ):
         raise ShardcatError(
             f"{rule} needs a count in every row of {column!r} in {manifest.path}. "
             f"Select only rows WHERE {column} >= 0."
         )
-    return values.astype(np.int64)
+    return values if exact else values.astype(np.int64)
 
 
 def _require(manifest: Manifest, column: str, rule: str, also: tuple[str, ...] = ()) -> None:
@@ -180,21 +184,30 @@ def _chunks(manifest: Manifest) -> Iterator[tuple[slice, pa.RecordBatch]]:
             yield slice(start, start := start + chunk.num_rows), chunk
 
 
+def stage_runs(manifest: Manifest) -> Iterator[tuple[Ints, Ints]]:
+    """Chunk by chunk: positions, and for each the number of its run of one stage."""
+    stages, last_stage, last_run = Numbering(), 0, 0
+    for rows, chunk in _chunks(manifest):
+        runs = np.zeros(chunk.num_rows, np.int64)
+        if "stage" in manifest.carried:
+            stage = stages.add(chunk["stage"])
+            runs = last_run + np.cumsum(np.diff(stage, prepend=last_stage) != 0)
+            last_stage, last_run = stage[-1], runs[-1]
+        yield np.arange(rows.start, rows.stop), runs
+
+
 def _groups(manifest: Manifest, column: str) -> Tally:
     """Each key has the number of a run of one stage in its high half, and a value in its low."""
 
     def keys() -> Iterator[Ints]:
-        values, stages, last_stage, last_run = Numbering(), Numbering(), 0, 0
-        for rows, chunk in _chunks(manifest):
+        values = Numbering()
+        for (_, chunk), (positions, runs) in zip(
+            _chunks(manifest), stage_runs(manifest), strict=True
+        ):
             if column in manifest.carried:
-                codes = values.add(chunk[column])
+                yield runs << 32 | values.add(chunk[column])
             else:
-                codes = manifest.label_codes(column, np.arange(rows.start, rows.stop))[0]
-            if "stage" in manifest.carried:
-                stage = stages.add(chunk["stage"])
-                runs = last_run + np.cumsum(np.diff(stage, prepend=last_stage) != 0)
-                codes, last_stage, last_run = runs << 32 | codes, stage[-1], runs[-1]
-            yield codes
+                yield runs << 32 | manifest.label_codes(column, positions)[0]
 
     return Tally(len(manifest), keys())
 

@@ -15,9 +15,6 @@ from loaders.order.permutation import key_from
 from loaders.order.rules import Options, batcher_for
 from loaders.order.token_stream import Documents
 
-VERSION = 1
-"""Of everything that decides the order. A saved state is exact only under its own version."""
-
 _ROWS_AT_ONCE = 1 << 15
 
 

@@ -1,16 +1,17 @@
 """The shuffles and batching rules that users choose from, and what plans each."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.pieces import digest_of
+from loaders.order.batching.budget import Budget, BudgetBatcher
 from loaders.order.batching.by_length import ByLength, LengthBatcher
 from loaders.order.batching.group_by import GroupBatcher, GroupBy
-from loaders.order.batching.pack import Pack, PackBatcher
+from loaders.order.batching.pack import Pack, packer_for
 from loaders.order.batching.plain import PlainBatcher
 from loaders.order.batching.sub_batches import SubBatcher, SubBatches
 from loaders.order.indexes import Groups
@@ -22,7 +23,10 @@ from loaders.order.shuffles.stream import Stream, StreamShuffler, check_lanes
 from loaders.order.shuffles.unshuffled import Unshuffled
 
 # Users' pickles name the rules by this module.
-__all__ = ["Blocks", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"]
+__all__ = ["Blocks", "Budget", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"]
+
+VERSION = 2
+"""Of everything that decides the order. A saved state is exact only under its own version."""
 
 Shuffle: TypeAlias = bool | Shards | Blocks | Stream
 _SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
@@ -33,12 +37,13 @@ _SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
     Stream: StreamShuffler,
 }
 
-Batching: TypeAlias = GroupBy | ByLength | Pack | SubBatches | None
+Batching: TypeAlias = GroupBy | ByLength | Pack | SubBatches | Budget | None
 _BATCHERS: dict[object, Callable[[Any, Inputs, ShufflerFor], Batcher]] = {
     None: PlainBatcher,
     GroupBy: GroupBatcher,
     ByLength: LengthBatcher,
-    Pack: PackBatcher,
+    Pack: packer_for,
+    Budget: BudgetBatcher,
     SubBatches: SubBatcher,
 }
 
@@ -53,6 +58,8 @@ class Options:
     seed: int
     batching: Batching
     drop_last: bool
+    version: int = VERSION
+    """Of the order. In version 1, `ByLength` cuts lengths to whole numbers."""
 
     def __post_init__(self) -> None:
         _member(_SHUFFLERS, "shuffle", self.shuffle)
@@ -72,7 +79,9 @@ def pieces_digest(manifest: Manifest, shuffle: Shuffle) -> str | None:
 def batcher_for(manifest: Manifest, options: Options) -> Batcher:
     shuffle, batching = options.shuffle, options.batching
     name = (shuffle, digest) if (digest := pieces_digest(manifest, shuffle)) else shuffle
-    inputs = Inputs(manifest, options.global_batch_size, options.seed, options.drop_last, name)
+    inputs = Inputs(
+        manifest, options.global_batch_size, options.seed, options.drop_last, name, options.version
+    )
     shuffler_for = partial(_member(_SHUFFLERS, "shuffle", shuffle), shuffle, inputs)
     return _member(_BATCHERS, "batching", batching)(batching, inputs, shuffler_for)
 
@@ -82,7 +91,7 @@ def _member(table: Mapping[object, _Member], option: str, rule: object) -> _Memb
         if isinstance(rule, kind) if isinstance(kind, type) else rule is kind:
             return member
     *others, last = (
-        f"{kind.__name__}({', '.join(field.name for field in fields(kind))})"
+        f"{kind.__name__}({', '.join(field.name for field in fields(kind) if not field.kw_only)})"
         if isinstance(kind, type)
         else str(kind)
         for kind in table
@@ -91,7 +100,14 @@ def _member(table: Mapping[object, _Member], option: str, rule: object) -> _Memb
 
 
 def to_json(rule: Shuffle | Batching) -> Any:
-    return rule if rule is None or isinstance(rule, bool) else {type(rule).__name__: asdict(rule)}
+    if rule is None or isinstance(rule, bool):
+        return rule
+    saved = (
+        f
+        for f in fields(rule)
+        if f.compare and not (f.kw_only and getattr(rule, f.name) == f.default)
+    )
+    return {type(rule).__name__: {field.name: getattr(rule, field.name) for field in saved}}
 
 
 def from_json(value: Any) -> Any:

@@ -26,6 +26,7 @@ class Inputs:
     drop_last: bool
     shuffle: object
     """For batchers: false if nothing is shuffled. Its repr names the shuffle in the cache."""
+    version: int
 
     def key(self, epoch: int, purpose: str) -> int:
         return key_from(self.seed, epoch, purpose)

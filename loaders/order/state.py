@@ -6,7 +6,7 @@ from typing import Any
 from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest
 from loaders.manifest.identity import spelled_cuts
-from loaders.order import plan, rules
+from loaders.order import rules
 from loaders.order.rules import Options
 from loaders.units import whole_number
 
@@ -17,7 +17,7 @@ def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> d
     pieces = rules.pieces_digest(manifest, options.shuffle)
     return {
         "version": VERSION,
-        "order_version": plan.VERSION,
+        "order_version": options.version,
         "fingerprint": manifest.fingerprint,
         **({"pieces": pieces} if pieces else {}),
         "rows": len(manifest),
@@ -41,7 +41,7 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             f"This is not a loader state: it {found}. Pass what state_dict() returned."
         )
     try:
-        for name, known in (("version", VERSION), ("order_version", plan.VERSION)):
+        for name, known in (("version", VERSION), ("order_version", rules.VERSION)):
             if state[name] not in range(1, known + 1):
                 raise ShardcatError(
                     f"The loader state has {name} {state[name]}, and this shardcat has {known}. "
@@ -65,6 +65,7 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             state["seed"],
             rules.from_json(state["batching"]),
             state["drop_last"],
+            int(state["order_version"]),
         )
         pieces = rules.pieces_digest(manifest, options.shuffle)
         if pieces and state["pieces"] != pieces:
@@ -86,7 +87,7 @@ def check_same(saved: Options, now: Options) -> None:
     differences = [
         f"{name} was {value!r} and is now {getattr(now, name)!r}"
         for name, value in vars(saved).items()
-        if value != getattr(now, name)
+        if value != getattr(now, name) and name != "version"
     ]
     if differences:
         raise ShardcatError(

@@ -22,6 +22,12 @@ class Documents:
     lengths: Ints
     skip: int
     sequences: int
+    rows_in_each: Ints | None = None
+    """If no row spans two sequences. Padding then follows each sequence's rows."""
+
+
+def length_column(manifest: Manifest, column: str) -> str:
+    return f"{column}_length" if f"{column}_length" in manifest.carried else "tokens"
 
 
 class TokenStream:
@@ -41,8 +47,7 @@ class TokenStream:
         """
         self._manifest, self._length = manifest, length
         self._order, self._order_name = order, order_name
-        own = f"{column}_length"
-        self._column = own if own in manifest.carried else "tokens"
+        self._column = length_column(manifest, column)
         self._marks = Memo(self._make_marks)
         self._stretch = Memo(self._make_stretch, 4)
         self.tokens = int(self._totals("unshuffled", lambda places: places)[-1])

@@ -26,6 +26,7 @@ from tests.support import (
     run,
     write_arrow,
     write_bytes,
+    write_jsonl,
     write_tar,
 )
 
@@ -132,6 +133,24 @@ def test_media_page(demo):
         write_bytes(f"speech/{n}.flac", media.sound_bytes(media.tone(n), 8000))
         write_bytes(f"clips/class {n}/a.mp4", media.video_bytes(10))
     follow(PAGES[CHECKOUT / "docs/media.md"])
+
+
+def test_pretraining_and_fine_tuning_pages(monkeypatch, tmp_path):
+    transformers, _ = map(pytest.importorskip, ("transformers", "trl"))
+    try:
+        transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("the tokenizers cannot be downloaded")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    texts = [f"Page {n} says hello. " * n for n in range(1, 7)]
+    turns = ([{"role": role, "content": t} for role in ("user", "assistant")] for t in texts)
+    write_jsonl("corpus/0.jsonl", [{"text": text} for text in texts])
+    write_jsonl("chats/0.jsonl", [{"messages": messages} for messages in turns])
+    write_jsonl("pairs/0.jsonl", [{"prompt": t, "chosen": "Yes", "rejected": "No"} for t in texts])
+    for page in "pretraining", "fine-tuning":
+        follow(PAGES[CHECKOUT / f"docs/{page}.md"])
+    assert {path.name for path in Path("runs").iterdir()} == {"sft", "trl-sft", "trl-dpo"}
 
 
 def check_duplicates(cat):

@@ -4,21 +4,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from catalog.annotate.annotators.base import Annotator
+from catalog.annotate.annotators.chat import Chat
 from catalog.annotate.annotators.count_tokens import CountTokens
 from catalog.annotate.annotators.function import Function
 from catalog.annotate.annotators.hash import Hash
 from catalog.annotate.annotators.image_info import ImageInfo
 from catalog.annotate.annotators.join import Join
 from catalog.annotate.annotators.media_info import MediaInfo
+from catalog.annotate.annotators.tokenize import Tokenize
 from loaders.errors import UsageError
 
-ANNOTATORS: tuple[type[Annotator], ...] = (CountTokens, Hash, ImageInfo, MediaInfo, Function, Join)
+ANNOTATORS: tuple[type[Annotator], ...] = (
+    CountTokens,
+    Tokenize,
+    Chat,
+    Hash,
+    ImageInfo,
+    MediaInfo,
+    Function,
+    Join,
+)
 FLAGS = {flag.name: flag for kind in ANNOTATORS for flag in kind.FLAGS}
 
 
 def choose_annotator(options: Mapping[str, Any]) -> Annotator:
     """The annotator that these arguments of `Catalog.annotate` ask for."""
-    given = {name: options[name] for name in FLAGS if options[name] is not None}
+    given = {
+        name: options[name]
+        for name in FLAGS
+        if options[name] is not None and options[name] is not False
+    }
     chosen = [kind for kind in ANNOTATORS if kind.FLAGS[0].name in given]
     if len(chosen) != 1:
         raise UsageError(f"Give one of {', '.join(str(kind.FLAGS[0]) for kind in ANNOTATORS)}.")

@@ -35,6 +35,8 @@ class Annotator(Protocol):
     """Other processes would not be worth their memory."""
     NULL_WARNING: ClassVar[str] = ""
     """Logged if some rows get no value, with `%s` for how many."""
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
+    """Results that are left out where the dataset has such a column already."""
     TAKES_PATHS: ClassVar[bool] = False
     """A column that --files named comes as its paths, and not as the files' content."""
 

@@ -52,7 +52,9 @@ class LengthBatcher:
         stages = np.zeros(len(positions), np.int64)
         if "stage" in inputs.manifest.carried:
             stages[1:] = np.cumsum(np.diff(codes_of(inputs.manifest, "stage", positions)) != 0)
-        lengths = lengths_of(inputs.manifest, positions, self._rule.column, "ByLength")
+        lengths = lengths_of(
+            inputs.manifest, positions, self._rule.column, "ByLength", exact=inputs.version > 1
+        )
         shuffled = bool(inputs.shuffle)
         key = key_from(inputs.key(epoch if shuffled else 0, "lengths"), window)
         return positions[_by_length(lengths, stages, inputs.global_batch_size, key, shuffled)]

@@ -1,15 +1,19 @@
 """`batching=Pack(column, length)`."""
 
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from numbers import Real
+from typing import Literal
 
 from loaders.arrays.columns import Ints
+from loaders.errors import UsageError
 from loaders.order.ahead import Ahead
 from loaders.order.batching.spans import EvenSpans
+from loaders.order.batching.whole import WholeBatcher
 from loaders.order.indexes import group_index
-from loaders.order.seams import Inputs, ShufflerFor, require_whole
+from loaders.order.seams import Batcher, Inputs, ShufflerFor, require_whole
 from loaders.order.token_stream import Documents, TokenStream
 
 _FEWEST_ROWS_AHEAD = 1 << 18  # Fewer are planned too soon for anyone to notice.
@@ -20,15 +24,40 @@ class Pack:
     """Join the token lists in `column` and cut them into sequences of `length`.
 
     Batches also have `labels`, `position_ids` and `cu_seqlens`. `batch_size` counts sequences.
+    `whole` cuts no row, and fills sequences by best fit; `overflow` is for rows past `length`.
+    `also` names more columns with a value for each token, and their pad values. A stored `labels`
+    is always packed. With `eos_id`, a new segment starts after each such token.
     """
 
     column: str
     length: int
     pad_id: int = 0
+    _: KW_ONLY
+    whole: bool = False
+    overflow: Literal["error", "truncate", "drop"] = "error"
+    # They do not change the order, so a state need not agree on them.
+    also: Mapping[str, float] | None = field(default=None, compare=False)
+    eos_id: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         require_whole(self, "length")
         require_whole(self, "pad_id", least=-(2**63))
+        if self.overflow not in ("error", "truncate", "drop")[: 3 if self.whole else 1]:
+            raise UsageError(
+                f"Pack's overflow is {self.overflow!r}. Give 'error', or with whole=True, "
+                "'truncate' or 'drop'."
+            )
+        if self.eos_id is not None:
+            require_whole(self, "eos_id", least=0)
+        also = self.also or {}
+        if not isinstance(also, Mapping) or not all(isinstance(v, Real) for v in also.values()):
+            raise UsageError(f"Pack's also is {also!r}. Give pad values, as {{'loss_mask': 0}}.")
+        if made := also.keys() & {self.column, "position_ids", "cu_seqlens", "sample_id"}:
+            raise UsageError(f"Pack makes {min(made)!r} itself. Leave it out of also=.")
+
+
+def packer_for(rule: Pack, inputs: Inputs, shuffler_for: ShufflerFor) -> Batcher:
+    return (WholeBatcher if rule.whole else PackBatcher)(rule, inputs, shuffler_for)
 
 
 class PackBatcher:

@@ -37,11 +37,18 @@ class EvenSpans:
         return starts, np.minimum(self._size, self.units - starts), 0 * steps
 
 
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """So many numbers from each start, end to end."""
+    ends = np.cumsum(counts)
+    numbers: Ints = np.arange(ends[-1]) + np.repeat(starts - (ends - counts), counts)
+    return numbers
+
+
 def rows_in(
     starts: Ints, counts: Ints, positions: Callable[[Ints], Ints]
 ) -> Iterator[tuple[Ints, None]]:
     """`Batcher.rows` where a unit is a row. `positions` is called once, on all spans' places."""
     ends = np.cumsum(counts)
-    found = positions(np.arange(ends[-1]) + np.repeat(starts - (ends - counts), counts))
+    found = positions(ranges(starts, counts))
     slices = map(slice, (ends - counts).tolist(), ends.tolist())
     return zip(map(found.__getitem__, slices), repeat(None))

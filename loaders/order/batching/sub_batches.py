@@ -7,7 +7,7 @@ import numpy as np
 
 from loaders.arrays.columns import Ints
 from loaders.order.batching.group_by import GroupBatcher, GroupBy
-from loaders.order.batching.spans import EvenSpans
+from loaders.order.batching.spans import EvenSpans, ranges
 from loaders.order.seams import Inputs, ShufflerFor, require_whole
 
 
@@ -36,9 +36,7 @@ class SubBatcher:
         self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
 
     def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
-        ends = np.cumsum(counts)
-        units = np.arange(ends[-1]) + np.repeat(starts - (ends - counts), counts)
-        firsts, sizes, _ = self._units.spans(epoch, units)
+        firsts, sizes, _ = self._units.spans(epoch, ranges(starts, counts))
         found = (positions for positions, _ in self._units.rows(epoch, firsts, sizes))
         for count in counts.tolist():
             parts = [next(found) for _ in range(count)]

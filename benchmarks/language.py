@@ -1,0 +1,137 @@
+"""Batches for language models: how full they are, and their speed beside Megatron and datasets."""
+
+import inspect
+import sysconfig
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer
+from trl.data_utils import pack_dataset
+
+from benchmarks.harness import both_ways, compare, drain, prepared, race, require, scratch
+from benchmarks.megatron import write_documents
+from catalog import Catalog
+from loaders import Budget, Loader, ManifestDataset, Pack, Pad
+
+with warnings.catch_warnings(action="ignore"):
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+LENGTH, ROWS, GPT2 = 4096, 20_000, "openai-community/gpt2"
+
+
+def fullness(catalog: Catalog, work: Path) -> None:
+    sql = f"SELECT sample_id, tokens FROM samples WHERE tokens <= {LENGTH} LIMIT {ROWS}"
+    dataset = ManifestDataset(catalog.manifest(sql, work / "some.manifest"))
+    lengths = catalog.query(sql)["tokens"].to_numpy()
+    ours = len(Loader(dataset, 1, batching=Pack("input_ids", LENGTH, whole=True)))
+    rows = datasets.Dataset.from_dict({"input_ids": [np.zeros(n, np.int8) for n in lengths]})
+    theirs = len(pack_dataset(rows, LENGTH, "bfd"))
+    shares = (f"{lengths.sum() / LENGTH / count:.2%}" for count in (ours, theirs))
+    print("whole=True fills {}, and TRL's best fit {}; target 99%".format(*shares))
+    rule, pad = Budget("tokens", 4 * LENGTH), Pad({"input_ids": 0})
+    masks = (
+        b["attention_mask"] for b in Loader(dataset, 4, shuffle=True, batching=rule, collate_fn=pad)
+    )
+    print(
+        f"Budget pads {1 - lengths.sum() / sum(m.numel() for m in masks):.2%}; target under 3%",
+        flush=True,
+    )
+
+
+def packing(catalog: Catalog, work: Path, corpus: Path) -> None:
+    dataset = ManifestDataset(catalog.manifest("SELECT sample_id, tokens FROM samples", work / "m"))
+    tokenizer = SimpleNamespace(eod=0, pad=-1, vocab_size=50_257, unique_identifiers={})
+    off = dict.fromkeys(("reset_position_ids", "reset_attention_mask", "eod_mask_loss"), False)
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=LENGTH,
+        tokenizer=tokenizer,
+        create_attention_mask=False,
+        path_to_cache=str(work),
+        **off,
+    )
+    source = IndexedDataset(prefix := str(corpus / "web"))
+    peer = GPTDataset(
+        source, prefix, np.arange(len(source), dtype=np.int32), None, Split.train, config
+    )
+
+    def theirs(workers: int) -> Callable[[], float]:
+        return drain(DataLoader(peer, 8, num_workers=workers), 500, 8 * LENGTH)
+
+    ours = drain(
+        Loader(dataset, 8, shuffle=True, batching=Pack("input_ids", LENGTH)), 1500, 8 * LENGTH
+    )
+    compare(
+        "packed tokens",
+        race({"shardcat": ours, **both_ways("GPTDataset", theirs)}),
+        "GPTDataset",
+        2,
+    )
+
+
+def write_prose(folder: Path) -> None:
+    """Text that people wrote, with no document twice: the installed packages' longer docstrings."""
+    folder.mkdir()
+    sources = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    quoted = (
+        text for file in sources for text in file.read_text("utf-8", "replace").split('"""')[1::2]
+    )
+    texts = list(dict.fromkeys(inspect.cleandoc(t) for t in quoted if 300 < len(t) < 20_000))
+    for shard in range(8):
+        pq.write_table(pa.table({"text": texts[shard::8]}), folder / f"{shard}.parquet")
+
+
+def tokenizing() -> None:
+    corpus, tokenizer = prepared("prose", write_prose), AutoTokenizer.from_pretrained(GPT2)
+    catalog = Catalog((work := scratch("tokenize")) / "catalog.duckdb")
+    catalog.build(corpus)
+    rows = datasets.Dataset(pq.read_table(corpus))
+    megabytes = rows.data.nbytes / 1e6
+    print(f"{len(rows):,} documents, {megabytes:.0f} MB", flush=True)
+
+    def ours() -> float:
+        catalog.annotate("prose", tokenize="text", tokenizer=GPT2, redo=True)
+        return float(megabytes)
+
+    def theirs() -> float:
+        encode = partial(tokenizer, return_attention_mask=False, verbose=False)
+        rows.map(encode, batched=True, input_columns="text", remove_columns="text")
+        return float(megabytes)
+
+    compare(
+        "--tokenize, in MB",
+        race({"shardcat": ours, "datasets": theirs}, 3, warm=False),
+        "datasets",
+        5,
+    )
+    dataset = ManifestDataset(
+        catalog.manifest("SELECT sample_id FROM samples LIMIT 500", work / "m")
+    )
+    same = (
+        row["input_ids"].tolist() == tokenizer.encode(row["text"], verbose=False)
+        for row in dataset.__getitems__(range(500))
+    )
+    require(all(same), "the ids are the tokenizer's")
+
+
+def main() -> None:
+    datasets.disable_progress_bars()
+    corpus, work = prepared("megatron", write_documents), scratch("language")
+    (catalog := Catalog(work / "catalog.duckdb")).build(corpus)
+    fullness(catalog, work)
+    packing(catalog, work, corpus)
+    tokenizing()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Load a tokenizer, and turn texts into ids with no special tokens, padding or truncation."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.annotate.annotators.base import Flag
+from loaders.arrays.as_written import is_plain
+from loaders.errors import ShardcatError, reason
+
+TOKENIZER = Flag("tokenizer", "NAME", "A Hugging Face model, or a tokenizer.json.")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Encode = Callable[[list[str]], Any]
+
+
+def texts_in(batch: pa.RecordBatch, column: str) -> list[str | None]:
+    texts: list[str | None] = batch[column].to_pylist()
+    if set(map(type, texts)) - {str, type(None)}:
+        raise ShardcatError(f"{column!r} is {batch[column].type}, and only text can be tokenized.")
+    # Only JSON can hold half a surrogate pair, and it then comes in a type of its own.
+    return texts if is_plain(batch[column].type) else [text and mended(text) for text in texts]
+
+
+def mended(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def id_type(vocabulary: int) -> np.dtype[Any]:
+    return np.min_scalar_type(vocabulary - 1)
+
+
+def load(tokenizer: str) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise ShardcatError("Tokenizing needs `pip install tokenizers`.") from None
+    path = os.path.join(tokenizer, "tokenizer.json") if os.path.isdir(tokenizer) else tokenizer
+    try:
+        loaded: Any = (
+            Tokenizer.from_file if os.path.exists(tokenizer) else Tokenizer.from_pretrained
+        )(path)
+    except Exception as error:  # The library raises bare Exceptions, and the Hub's own.
+        raise ShardcatError(
+            f"Cannot load the tokenizer {tokenizer!r}: {reason(error)}. "
+            "Give a Hugging Face model's name, or the path of a tokenizer.json."
+        ) from error
+    return loaded
+
+
+def encoder_of(loaded: Any) -> Encode:
+    if hasattr(loaded, "compile"):  # tokenizers 1.x
+        encode = loaded.compile().encode_batch
+        return partial(encode, add_special_tokens=False, padding=None, truncation=None)
+    loaded.no_padding()
+    loaded.no_truncation()
+    return partial(loaded.encode_batch_fast, add_special_tokens=False)
+
+
+def load_with_settings(tokenizer: str) -> Any:
+    """Through transformers, which knows a model's first and last tokens, and its chat template."""
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ShardcatError("--chat, --bos and --eos need `pip install transformers`.") from None
+    try:
+        is_file = os.path.isfile(tokenizer)
+        return AutoTokenizer.from_pretrained(
+            os.path.dirname(os.path.abspath(tokenizer)) if is_file else tokenizer
+        )
+    except Exception as error:
+        raise ShardcatError(
+            f"Cannot load the settings of the tokenizer {tokenizer!r}: {reason(error)}. "
+            "Give a Hugging Face model's name, or a folder that it was saved to."
+        ) from error

@@ -1,0 +1,127 @@
+"""`--tokenize`: a text's token ids, and their count."""
+
+import json
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.annotate.annotators import _tokenizers
+from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from catalog.jobs.progress import log
+from loaders.arrays.columns import Array, Ints
+from loaders.errors import ShardcatError
+
+_CHECKED_AT_FIRST = 1 << 18
+_CHECKED_SHARE = 1 / 50
+
+
+class Tokenize(Annotator):
+    FLAGS = (
+        Flag("tokenize", "COL", "This text's tokens, as `input_ids` and `tokens`."),
+        _tokenizers.TOKENIZER,
+        Flag("bos", "", "Start each row with the tokenizer's first token.", bool, required=False),
+        Flag("eos", "", "End each row with the tokenizer's last token.", bool, required=False),
+    )
+    OPTIONAL = ("tokens",)
+    NULL_WARNING = "There is no text in %s. For Pack, select WHERE input_ids_length > 0."
+
+    def __init__(
+        self, as_: str | None, tokenize: str, tokenizer: str, bos: bool = False, eos: bool = False
+    ) -> None:
+        self.name, self.prefix, self.inputs = as_ or "input_ids", as_, [tokenize]
+        self.identity = f"ids of {tokenize} by {tokenizer}{' with bos' * bos}{' with eos' * eos}"
+        self._column, self._tokenizer = tokenize, tokenizer
+        settings = _tokenizers.load_with_settings(tokenizer) if bos or eos else None
+        self._ends = [
+            [getattr(settings, f"{name}_token_id")] if wanted else []
+            for name, wanted in (("bos", bos), ("eos", eos))
+        ]
+        for name, ids in zip(("bos", "eos"), self._ends, strict=True):
+            if None in ids:
+                raise ShardcatError(f"{tokenizer} has no {name} token. Leave out --{name}.")
+
+    def start(self) -> BatchFunction:
+        return partial(self._tokenize, _Encoder(_tokenizers.load(self._tokenizer)))
+
+    def _tokenize(self, encode: "_Encoder", batch: pa.RecordBatch) -> dict[str, pa.Array]:
+        texts = _tokenizers.texts_in(batch, self._column)
+        is_null = np.array([text is None for text in texts])
+        ids, counts = encode([text for text in texts if text is not None])
+        for marks, is_last in zip(self._ends, (False, True), strict=True):
+            if marks:
+                ids = np.insert(ids, np.cumsum(counts) - counts * (not is_last), marks[0])
+                counts = counts + 1
+        sizes = np.zeros(len(texts), np.int64)
+        sizes[~is_null] = counts
+        lists = pa.LargeListArray.from_arrays(
+            np.append(0, sizes.cumsum()), ids, mask=pa.array(is_null)
+        )
+        if self.prefix:
+            return {"input_ids": lists}
+        return {"input_ids": lists, "tokens": pa.array(sizes, mask=is_null)}
+
+
+class _Encoder:
+    """gigatoken, if it is installed, for as long as it agrees with `tokenizers` on a sample."""
+
+    def __init__(self, loaded: Any) -> None:
+        spelled = loaded.to_str()
+        self._dtype = _tokenizers.id_type(max(loaded.get_vocab().values()) + 1)
+        self._fast, self._reference = _fast_one(spelled), _tokenizers.encoder_of(loaded)
+        self._credit, self._has_unchecked = float(_CHECKED_AT_FIRST), False
+        self._draw = np.random.default_rng(0)
+
+    def __call__(self, texts: list[str]) -> tuple[Array, Ints]:
+        """All ids end to end, and how many each text has."""
+        if self._fast is not None and texts:
+            layout = self._fast.encode_batch(texts, parallel=False).layout
+            ids, edges = layout.content.data, layout.offsets.data.astype(np.int64)
+            if self._agrees(texts, ids, edges):
+                return ids[edges[0] : edges[-1]].astype(self._dtype), np.diff(edges)
+        lists = [each.ids for each in self._reference(texts)]
+        counts = np.fromiter(map(len, lists), np.int64)
+        return np.fromiter(chain.from_iterable(lists), self._dtype), counts
+
+    def _agrees(self, texts: list[str], ids: Array, edges: Ints) -> bool:
+        self._credit += _CHECKED_SHARE * sum(map(len, texts))
+        rows = []
+        for row in self._draw.permutation(len(texts)).tolist():
+            if self._credit <= 0:
+                break
+            self._credit -= len(texts[row])
+            rows.append(row)
+        expected = self._reference([texts[row] for row in rows])
+        found = (ids[edges[row] : edges[row + 1]].tolist() for row in rows)
+        if all(ours == theirs.ids for ours, theirs in zip(found, expected, strict=True)):
+            self._has_unchecked |= len(rows) < len(texts)
+            return True
+        if self._has_unchecked:
+            raise ShardcatError(
+                "gigatoken gave other ids than `tokenizers` for one of these rows, and so may have "
+                "for earlier ones. Uninstall gigatoken, and annotate again with --redo."
+            )
+        log.warning("gigatoken disagrees with `tokenizers` on this text, and is not used.")
+        self._fast = None
+        return False
+
+
+def _fast_one(spelled: str) -> Any:
+    """None unless it takes this tokenizer, and gets some awkward text right."""
+    try:
+        import gigatoken
+        from tokenizers import Tokenizer
+
+        fast, added = gigatoken.Tokenizer.from_json(spelled), json.loads(spelled)["added_tokens"]
+        probes = ["", " \t a  b\r\n\n ", "It's 12345.67e\u0301 \ufb01 \u4e16\U0001f600\0\x85"]
+        probes += [f"a {token['content']} b{token['content']}" for token in added[:300]]
+        expected = _tokenizers.encoder_of(Tokenizer.from_str(spelled))(probes)
+        return (
+            fast
+            if fast.encode_batch_list(probes, parallel=False) == [e.ids for e in expected]
+            else None
+        )
+    except Exception:  # It is absent, or does not have this kind of tokenizer.
+        return None

@@ -1,0 +1,112 @@
+"""`batching=Budget(column, limit)`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from loaders.arrays.columns import Array, Ints
+from loaders.errors import UsageError
+from loaders.order.batching.classes import Classes
+from loaders.order.batching.spans import rows_in
+from loaders.order.indexes import group_index
+from loaders.order.seams import Inputs, ShufflerFor
+
+_MOST_ROWS = 1 << 20
+_EXACT_UP_TO = 100
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bins of rows of like length, each with rows x longest <= `limit`.
+
+    `batch_size` counts bins, and a rank's bins come as one flat batch.
+    """
+
+    column: str
+    limit: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.limit, Real) or not 0 < self.limit < 2**53:
+            raise UsageError(f"Budget's limit is {self.limit!r}. Give a number above 0.")
+        object.__setattr__(self, "limit", float(self.limit))
+
+
+def _rows_that_fit() -> Ints:
+    """The counts that a class may stand for: every one at first, and then in steps of 1%."""
+    counts = list(range(_EXACT_UP_TO))
+    while counts[-1] < _MOST_ROWS:
+        counts.append(counts[-1] + max(counts[-1] // _EXACT_UP_TO, 1))
+    return np.array(counts)
+
+
+class BudgetBatcher:
+    """A class is of lengths within 1% of one another, of which the same number fit a bin.
+
+    Steps take the rows from the longest down, and all bins of a step have one size.
+    """
+
+    def __init__(self, rule: Budget, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
+        self.shuffler = shuffler_for(group_index(inputs.manifest, column=None))
+        self._bins, counts = inputs.global_batch_size, _rows_that_fit()
+
+        def classify(lengths: Array) -> Ints:
+            if (longest := lengths.max()) > rule.limit:
+                raise UsageError(
+                    f"{inputs.manifest.path} has a row with {rule.column} = {longest:,}, past "
+                    f"Budget's limit. Raise it, or select WHERE {rule.column} <= {rule.limit:g}."
+                )
+            fit = rule.limit / np.maximum(lengths.astype(np.float64), rule.limit / _MOST_ROWS)
+            hundredths = np.minimum(fit % 1 * _EXACT_UP_TO // np.floor(fit), _EXACT_UP_TO - 1)
+            coarse: Ints = counts.searchsorted(fit, "right") - 1
+            classes: Ints = coarse << 8 | np.asarray(hundredths, np.int64)
+            return classes
+
+        self._classes = classes = Classes(inputs, rule.column, ("Budget", rule.limit), classify)
+        runs, ends = list[tuple[int, int, int]](), []
+        for some in classes.by_stage():
+            runs += self._runs(some, counts[classes.numbers[some] >> 8], inputs.drop_last)
+            ends.append(sum(steps for *_, steps in runs))
+        if not runs:
+            raise UsageError(
+                f"{inputs.manifest.path} has too few rows for {self._bins:,} bins with drop_last. "
+                "Lower batch_size or the limit, or pass drop_last=False."
+            )
+        self._slots, self._rows, steps = np.array(runs).T
+        self._firsts, self._ends = np.cumsum(steps) - steps, np.array(ends)
+        self.steps, self.smallest_batch = ends[-1], min(self._bins, int(self._rows.min()))
+
+    def _runs(self, some: Ints, fits: Ints, drop_last: bool) -> Iterator[tuple[int, int, int]]:
+        """Of a stage's steps that are alike: the first slot, each one's rows, and how many."""
+        starts, sizes = self._classes.starts[some].tolist(), self._classes.sizes[some].tolist()
+        slot, end = starts[0], starts[-1] + sizes[-1]
+        for start, size, fit in zip(starts, sizes, fits.tolist(), strict=True):
+            rows = fit * self._bins
+            if steps := min(max(-(-(start + size - slot) // rows), 0), (end - slot) // rows):
+                yield slot, rows, steps
+                slot += rows * steps
+            if slot < start + size:
+                yield from [] if drop_last else [(slot, end - slot, 1)]
+                return
+
+    def _step(self, epoch: int, steps: Ints) -> tuple[Ints, Ints]:
+        """The first slot and the rows of each."""
+        steps = self._classes.mixed(epoch, steps, self._ends)
+        runs = self._firsts.searchsorted(steps, "right") - 1
+        return self._slots[runs] + (steps - self._firsts[runs]) * self._rows[runs], self._rows[runs]
+
+    def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        return steps * self._bins, np.minimum(self._step(epoch, steps)[1], self._bins), 0 * steps
+
+    def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
+        steps, first_bins = np.divmod(starts, self._bins)
+        slots, rows = self._step(epoch, steps)
+        bins = np.minimum(rows, self._bins)
+        firsts, ends = (slots + at * rows // bins for at in (first_bins, first_bins + counts))
+        for some in np.array_split(np.arange(len(steps)), 1 + (ends - firsts).sum() // _MOST_ROWS):
+            if len(some):
+                sizes = (ends - firsts)[some]
+                yield from rows_in(
+                    firsts[some], sizes, lambda at: self._classes.positions(epoch, at)
+                )

@@ -1,0 +1,91 @@
+"""`batching=Pack(..., whole=True)`: which lengths share a sequence is planned once.
+
+An epoch draws the order of the sequences, and which row of each length goes where.
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from loaders.arrays.columns import Array, Ints
+from loaders.errors import UsageError
+from loaders.order.batching.best_fit import best_fit
+from loaders.order.batching.classes import Classes
+from loaders.order.batching.spans import EvenSpans, ranges
+from loaders.order.indexes import cached_arrays, group_index, lengths_of
+from loaders.order.seams import Inputs, ShufflerFor
+from loaders.order.token_stream import Documents, length_column
+from loaders.units import plural
+
+if TYPE_CHECKING:
+    from loaders.order.batching.pack import Pack
+
+_SEQUENCES_AT_ONCE = 2048
+
+
+class WholeBatcher:
+    def __init__(self, rule: "Pack", inputs: Inputs, shuffler_for: ShufflerFor) -> None:
+        manifest, self._length = inputs.manifest, rule.length
+        self.shuffler = shuffler_for(group_index(manifest, column=None))
+        self._manifest, self._column = manifest, length_column(manifest, rule.column)
+        self._classes = classes = Classes(
+            inputs,
+            self._column,
+            ("Pack", rule.length),
+            lambda lengths: np.minimum(lengths.astype(np.int64), rule.length + 1),
+        )
+        if too_long := int(classes.sizes[classes.numbers > rule.length].sum()):
+            problem = (
+                f"{manifest.path} has {plural(too_long, 'row')} of over {rule.length:,} tokens"
+            )
+            if rule.overflow == "error":
+                raise UsageError(f"{problem}. Pass overflow='truncate' or 'drop', or select fewer.")
+            logging.getLogger("shardcat").warning("%s, which Pack will %s.", problem, rule.overflow)
+        name = "sequences", self._column, rule.length, rule.overflow
+        self._table = cached_arrays(manifest, name, lambda: self._planned(rule.overflow == "drop"))
+        self.spans = spans = EvenSpans(inputs, int(self._table["stage_ends"][-1]), "sequences")
+        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+
+    def _planned(self, drops: bool) -> dict[str, Array]:
+        """For each row of each set of like sequences: its slot in the first of them."""
+        classes, numbers, rows, stage_ends = self._classes, [], [], []
+        free, slots = classes.starts.tolist(), []
+        for some in classes.by_stage():
+            items = (
+                (kind, min(length, self._length), int(classes.sizes[kind]))
+                for kind in some[::-1].tolist()
+                if (length := int(classes.numbers[kind])) and not (drops and length > self._length)
+            )
+            for bins in best_fit(items, self._length):
+                numbers.append(bins.number)
+                rows.append(len(kinds := bins.kinds()))
+                for kind in kinds:
+                    slots.append(free[kind])
+                    free[kind] += bins.number
+            stage_ends.append(sum(numbers))
+        if not numbers:
+            raise UsageError(f"{self._manifest.path} has no rows to pack. Check {self._column!r}.")
+        table = {"firsts": np.cumsum(numbers) - numbers, "rows": np.array(rows)}
+        table |= {"offsets": np.cumsum(rows) - rows, "slots": np.array(slots)}
+        return table | {"stage_ends": np.array(stage_ends)}
+
+    def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, Documents]]:
+        step = max(_SEQUENCES_AT_ONCE // int(counts.max()), 1)
+        for at in range(0, len(starts), step):
+            yield from self._rows(epoch, starts[at : at + step], counts[at : at + step])
+
+    def _rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, Documents]]:
+        table = self._table
+        sequences = self._classes.mixed(epoch, ranges(starts, counts), table["stage_ends"])
+        sets = table["firsts"].searchsorted(sequences, "right") - 1
+        rows = table["rows"][sets]
+        slots = table["slots"][ranges(table["offsets"][sets], rows)]
+        slots = slots + np.repeat(sequences - table["firsts"][sets], rows)
+        positions = self._classes.positions(epoch, slots)
+        lengths = lengths_of(self._manifest, positions, self._column, "Pack")
+        first = 0
+        for each in np.split(rows, np.cumsum(counts)[:-1]):
+            own = slice(first, first := first + int(each.sum()))
+            yield positions[own], Documents(lengths[own], 0, len(each), each)
