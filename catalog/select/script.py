@@ -15,8 +15,8 @@ from loaders.errors import ShardcatError, listed, unknown
 
 _NARROWINGS = 3
 _QUICK_TO_SORT = 600_000
-# Quicker to store than to compute at each step. A wrong guess here costs only time.
 _TOKENIZED = "part = 'input_ids' AND regexp_matches(recipe, '^(ids|chat) of ')"
+# Quicker to store than to compute at each step. A wrong guess here costs only time.
 _SLOW = re.compile(r"\b(regexp_\w+|md5|sha\d+|bucket)\b", re.I)
 _TOO_FINE = f"score NOT BETWEEN -{2**53} AND {2**53}"
 _RANK = "CASE WHEN score IS NOT NULL THEN dense_rank() OVER (ORDER BY score) END"

@@ -184,8 +184,8 @@ def _chunks(manifest: Manifest) -> Iterator[tuple[slice, pa.RecordBatch]]:
             yield slice(start, start := start + chunk.num_rows), chunk
 
 
-def stage_runs(manifest: Manifest) -> Iterator[tuple[Ints, Ints]]:
-    """Chunk by chunk: positions, and for each the number of its run of one stage."""
+def stage_runs(manifest: Manifest) -> Iterator[tuple[pa.RecordBatch, Ints, Ints]]:
+    """Each chunk, its positions, and for each of those the number of its run of one stage."""
     stages, last_stage, last_run = Numbering(), 0, 0
     for rows, chunk in _chunks(manifest):
         runs = np.zeros(chunk.num_rows, np.int64)
@@ -193,7 +193,7 @@ def stage_runs(manifest: Manifest) -> Iterator[tuple[Ints, Ints]]:
             stage = stages.add(chunk["stage"])
             runs = last_run + np.cumsum(np.diff(stage, prepend=last_stage) != 0)
             last_stage, last_run = stage[-1], runs[-1]
-        yield np.arange(rows.start, rows.stop), runs
+        yield chunk, np.arange(rows.start, rows.stop), runs
 
 
 def _groups(manifest: Manifest, column: str) -> Tally:
@@ -201,9 +201,7 @@ def _groups(manifest: Manifest, column: str) -> Tally:
 
     def keys() -> Iterator[Ints]:
         values = Numbering()
-        for (_, chunk), (positions, runs) in zip(
-            _chunks(manifest), stage_runs(manifest), strict=True
-        ):
+        for chunk, positions, runs in stage_runs(manifest):
             if column in manifest.carried:
                 yield runs << 32 | values.add(chunk[column])
             else:

@@ -25,7 +25,7 @@ class Classes:
         self._inputs, manifest = inputs, inputs.manifest
 
         def keys() -> Iterator[Ints]:
-            for positions, runs in stage_runs(manifest):
+            for _, positions, runs in stage_runs(manifest):
                 yield runs << 32 | classify(
                     lengths_of(manifest, positions, column, str(name[0]), exact=True)
                 )
