@@ -5,7 +5,24 @@ rows is a *sample*, a row of the view `samples`. A query over that view makes a 
 the package `loaders` reads.
 """
 
-from catalog.api import Catalog
+from typing import TYPE_CHECKING
+
 from loaders.errors import ShardcatError
 
+if TYPE_CHECKING:
+    from catalog.api import Catalog
+
 __all__ = ["Catalog", "ShardcatError"]
+
+
+def __getattr__(name: str) -> object:
+    """`Catalog` is imported on first use: a workload that restarts needs no database."""
+    if name != "Catalog":
+        raise AttributeError(f"module 'catalog' has no attribute {name!r}")
+    from catalog.api import Catalog
+
+    return Catalog
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,5 +1,6 @@
 """Start each side in a process of its own, with nothing kept, and then three more times."""
 
+import compileall
 import json
 import os
 import statistics
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import scratch, verdict
-from benchmarks.workloads.common import RESUMED_AT
+from benchmarks.workloads.common import ONE_BATCH, RESUMED_AT
 
 NAMES = ("tiles", "web", "retrieval", "preference", "protein")
 RESTARTS = 3
@@ -59,11 +60,14 @@ def measure(name: str) -> None:
             runs[side].append(started(name, side, work, number, env))
             if not number:
                 disk[side] = sum(path.stat().st_size for path in work.rglob("*") if path.is_file())
+    restarts = {side: [run["seconds"] for run in each[1:]] for side, each in runs.items()}
+    for _ in range(getattr(module, "RESTARTS", RESTARTS) - RESTARTS):
+        for side, work in folders.items():
+            restarts[side].append(started(name, side, work, 1, env | ONE_BATCH)["seconds"])
     medians = {}
     for side, (first, *later) in runs.items():
-        medians[side] = [
-            statistics.median(run[key] for run in later) for key in ("seconds", "rate")
-        ]
+        rates = [run["rate"] for run in later]
+        medians[side] = statistics.median(restarts[side]), statistics.median(rates)
         print(
             f"{name}, {side}: first batch {first['seconds']:.1f} s, "
             f"restart {medians[side][0]:.2f} s, "
@@ -83,5 +87,7 @@ def measure(name: str) -> None:
         print(f"{name}, restart at step {RESUMED_AT:,}: {ours:.1f} s against {theirs:.1f} s")
 
 
+for package in "catalog", "loaders":  # As pip does for an installed one, and has done for torch.
+    compileall.compile_dir(Path(__file__).parents[2] / package, quiet=1)
 for each in os.environ.get("SHARDCAT_BENCH_WORKLOADS", "").split() or NAMES:
     measure(each)

@@ -11,6 +11,7 @@ from typing import Any
 
 HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir(), "shardcat-bench"))
 RESUMED_AT = 1000
+ONE_BATCH = {"SHARDCAT_BENCH_ONE_BATCH": "1"}
 
 
 def script(variable: str, stand_ins: dict[str, dict[str, Any]]) -> Any:

@@ -9,6 +9,7 @@ from benchmarks.workloads.common import HOME, resumed, script
 
 SCRIPT, TARGET = "SHARDCAT_BENCH_TILES", 1
 HAS_POSITION = True
+RESTARTS = 21  # Importing torch is most of either side's time, and varies by more than they differ.
 CORPUS = HOME / "workload-tiles"
 
 

@@ -1,17 +1,25 @@
 """Where a workload keeps its catalog and manifests, and how it spells names in SQL."""
 
+import fnmatch
 import glob
 import hashlib
 import os
 import stat
 from array import array
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property, partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from catalog import Catalog, ShardcatError
+import catalog
+from catalog import ShardcatError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_FACTS = attrgetter("st_mode", "st_size", "st_mtime_ns")
 
 
 class Work:
@@ -21,7 +29,11 @@ class Work:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         home = given or os.environ.get("SHARDCAT_WORK") or cache / "shardcat"
         self.folder = Path(home).expanduser().absolute() / f"{workload}-{digest(*corpus)}"
-        self.catalog = Catalog(self.folder / "catalog.duckdb", wait=True)
+        self._file = self.folder / "catalog.duckdb"
+
+    @cached_property
+    def catalog(self) -> "catalog.Catalog":
+        return catalog.Catalog(self._file, wait=True)
 
     def build(self, patterns: list[str], name: str, **options: Any) -> int:
         """Index plain files or globs, unless their listing is that of the last build.
@@ -31,7 +43,7 @@ class Work:
         listing, note = _listing(patterns), self.folder / f"{name}.listing"
         seen = digest(listing, options)
         with suppress(OSError):
-            if listing and self.catalog.path.exists() and note.read_text() == seen:
+            if listing and self._file.exists() and note.read_text() == seen:
                 return 0
         with suppress(OSError):
             note.unlink()
@@ -46,7 +58,16 @@ class Work:
     def manifest(self, sql: str, **options: Any) -> Path:
         """Written by the first to ask for it, and again when the data has changed."""
         path = self.folder / f"{digest(sql, options)}.manifest"
-        return Path(self.catalog.manifest(sql, path, reuse=True, **options))
+        # While none of these files changes, the catalog need not even be opened.
+        inputs = [self._file, f"{self._file}.wal", __file__, *options.get("with_", {}).values()]
+        note, before = path.with_suffix(".inputs"), _stamps(inputs)
+        with suppress(OSError):
+            if note.read_text() == digest(before, _stamps([path])):
+                return path
+        self.catalog.manifest(sql, path, reuse=True, **options)
+        with suppress(OSError):
+            note.write_text(digest(before, _stamps([path])))
+        return path
 
     def columns(self, dataset: str) -> list[str]:
         """As SQL has them: one that is payload is there as `<name>_length`."""
@@ -54,20 +75,42 @@ class Work:
         return names
 
 
+def _stamps(paths: list[Any]) -> list[tuple[int, int, int] | None]:
+    stats = (os.stat(path) if os.path.exists(path) else None for path in paths)
+    return [each and (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
+
+
 def _listing(patterns: list[str]) -> str:
     """A digest of names, sizes and times. It is empty where these cannot all be had."""
     total = hashlib.sha256()
     for pattern in patterns:
-        paths = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         try:
-            stats = list(map(os.stat, paths := sorted(paths)))
+            found = list(_matches(pattern))
         except OSError:
             return ""
-        if not paths or any(stat.S_ISDIR(each.st_mode) for each in stats):
+        modes = {mode for _, facts in found for mode in facts[::3]}
+        if not modes or any(map(stat.S_ISDIR, modes)):
             return ""
-        total.update(os.fsencode("\0".join(paths)))
-        total.update(array("q", [s.st_size for s in stats] + [s.st_mtime_ns for s in stats]))
+        for names, facts in found:
+            total.update(os.fsencode(names) + facts.tobytes())
     return total.hexdigest()
+
+
+def _matches(pattern: str) -> Iterator[tuple[str, "array[int]"]]:
+    """Folder by folder, which takes half the time of a glob and a `stat` of each whole path."""
+    if os.path.exists(pattern):
+        yield pattern, array("q", _FACTS(os.stat(pattern)))
+        return
+    above, name = os.path.split(pattern)
+    folders = {*glob.glob(f"{above}/", recursive=True), *filter(os.path.isdir, [f"{above}/"])}
+    for folder in sorted(folders):
+        opened = os.open(folder, os.O_RDONLY)
+        try:
+            names = sorted(fnmatch.filter(os.listdir(opened), name))
+            stats = map(partial(os.stat, dir_fd=opened), names)
+            yield "\0".join([folder, *names]), array("q", chain.from_iterable(map(_FACTS, stats)))
+        finally:
+            os.close(opened)
 
 
 def digest(*parts: object) -> str:

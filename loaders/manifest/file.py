@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaders.arrays.columns import Array, Columns, Ints, Places
+from loaders.arrays.plain import numbers_in, texts_in
 from loaders.errors import ShardcatError
 from loaders.formats.loose.path_column import notes_in
 from loaders.manifest.checksums import DamagedManifestError
@@ -68,8 +69,8 @@ class Manifest:
         self.header, self.schema = self.stored.header, self.stored.schema
         self.shards = self.stored.table("shards")
         self._positions = shard_positions(self.shards)
-        ids = self.shards["shard_id"].to_numpy().astype(np.int64)
-        ends = (ids << 32) + self.shards["rows"].to_numpy()
+        ids = numbers_in(self.shards["shard_id"]).astype(np.int64)
+        ends = (ids << 32) + numbers_in(self.shards["rows"])
         self._id_limits = np.append(ends * are_used(self.shards), 0).astype(np.uint64)
         self._locators = [name for name in (OFFSET, LENGTH) if name in self.schema.names]
 
@@ -173,7 +174,7 @@ class Manifest:
     def dataset_codes(self) -> Ints:
         """For each listed shard, its dataset's place in the header."""
         codes = {name: code for code, name in enumerate(self._dataset_names)}
-        return np.array([codes[name] for name in self.shards["dataset"].to_pylist()], np.int64)
+        return np.array([codes[name] for name in texts_in(self.shards["dataset"])], np.int64)
 
     @cached_property
     def _dataset_names(self) -> Array:

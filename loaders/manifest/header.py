@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaders.arrays.columns import Ints
+from loaders.arrays.plain import numbers_in
 from loaders.formats.base import Options
 from loaders.formats.loose.path_column import Home
 from loaders.storage.roots import Root
@@ -111,7 +112,7 @@ class Header:
 
 def shard_positions(shards: pa.Table) -> Ints:
     """For each shard id, its place in this list, or -1. The last entry is always -1."""
-    ids = shards["shard_id"].to_numpy()
+    ids = numbers_in(shards["shard_id"])
     positions = np.full(int(ids.max(initial=0)) + 2, -1, np.int64)
     positions[ids] = np.arange(len(ids))
     return positions

@@ -2,16 +2,18 @@
 
 import json
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from loaders import formats, storage
 from loaders.arrays.columns import Array
+from loaders.arrays.plain import among, numbers_in, texts_in
 from loaders.errors import listed
 from loaders.formats.loose.path_column import notes_in
-from loaders.manifest.header import Inventory
+from loaders.manifest.header import Inventory, shard_positions
 
 
 class ShardIdentity(NamedTuple):
@@ -26,20 +28,20 @@ class ShardIdentity(NamedTuple):
 def identities(inventory: Inventory) -> list[ShardIdentity]:
     """For each of the inventory's shards."""
     columns = (inventory.shards[name].to_pylist() for name in ("dataset", "shard", "hash", "rows"))
-    return list(map(ShardIdentity, *columns, _cuts(inventory, inventory.shards)))
+    return list(map(ShardIdentity, *columns, _cuts(inventory)))
 
 
 def are_used(shards: pa.Table) -> Array:
     """For each shard of a manifest, whether any of its rows is selected or referenced."""
-    used: Array = shards["selected"].to_numpy() + shards["referenced"].to_numpy() > 0
+    used: Array = numbers_in(shards["selected"]) + numbers_in(shards["referenced"]) > 0
     return used
 
 
 def used_cuts(inventory: Inventory) -> list[tuple[str, str]]:
     """The datasets whose rows in a manifest were cut by options, each with its cut."""
-    used = inventory.shards.filter(pa.array(are_used(inventory.shards)))
-    pairs = set(zip(used["dataset"].to_pylist(), _cuts(inventory, used), strict=True))
-    return sorted((dataset, cut) for dataset, cut in pairs if cut)
+    pairs = zip(texts_in(inventory.shards["dataset"]).tolist(), _cuts(inventory), strict=True)
+    used = set(compress(pairs, are_used(inventory.shards).tolist()))
+    return sorted((dataset, cut) for dataset, cut in used if cut)
 
 
 def spelled_cuts(inventory: Inventory) -> str:
@@ -52,21 +54,25 @@ def full_fingerprint(of_rows: str, inventory: Inventory) -> str:
     return storage.digest(of_rows, cuts) if cuts else of_rows
 
 
-def _cuts(inventory: Inventory, shards: pa.Table) -> list[str]:
+def _cuts(inventory: Inventory) -> list[str]:
     options = {dataset.name: dataset.options for dataset in inventory.datasets}
 
     @cache
     def cut(dataset: str, format_name: str) -> str:
         return formats.get(format_name).cut(options[dataset])
 
-    own = inventory.files.select(["shard_id", "format", "extra"])
-    own = own.filter(pc.equal(inventory.files["part"], ""))
-    own = own.take(pc.index_in(shards["shard_id"], own["shard_id"]))
-    names = own["format"].to_pylist()
-    cuts = list(map(cut, shards["dataset"].to_pylist(), names))
-    for at in (at for at, name in enumerate(names) if name in formats.WITH_COMPANIONS):
-        stamps = json.loads(own["extra"][at].as_py()).get("companions", ())
-        cuts[at] += "".join(f"the index {storage.Stamp(*stamp).hash}" for stamp in stamps)
-    for at, note in notes_in(own):
-        cuts[at] += f"the files {note.digest}"
+    shards, files = inventory.shards, inventory.files
+    is_own, owners = (
+        among(files["part"], [""]),
+        shard_positions(shards)[numbers_in(files["shard_id"])],
+    )
+    names = np.empty(shards.num_rows, object)
+    names[owners[is_own]] = texts_in(files["format"])[is_own]
+    cuts = list(map(cut, texts_in(shards["dataset"]).tolist(), names.tolist()))
+    for at in np.flatnonzero(is_own & among(files["format"], formats.WITH_COMPANIONS)).tolist():
+        stamps = json.loads(files["extra"][at].as_py()).get("companions", ())
+        cuts[owners[at]] += "".join(f"the index {storage.Stamp(*stamp).hash}" for stamp in stamps)
+    for at, note in notes_in(files):
+        if is_own[at]:
+            cuts[owners[at]] += f"the files {note.digest}"
     return cuts

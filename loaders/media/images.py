@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +34,7 @@ ROTATIONS = {
 }
 # Pillow would also open EPS, which runs Ghostscript on the bytes.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_PLUGINS = ("Jpeg", "Png", "WebP", "Gif", "Bmp", "Tiff", "Ppm", "Jpeg2K", "Avif")
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,9 @@ def prepare_pillow() -> None:
     most = settings.PIXELS.value
     if Image.MAX_IMAGE_PIXELS is not None and most > 2 * Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = most
-    Image.init()
+    for plugin in _PLUGINS:  # `Image.init` would load forty more.
+        with suppress(ImportError):
+            import_module(f"PIL.{plugin}ImagePlugin")
 
 
 def content_of(value: Any, folder_of: Callable[[int], str], place: int) -> Any:

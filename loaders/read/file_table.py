@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from loaders import formats
 from loaders.arrays.columns import Array, Ints
+from loaders.arrays.plain import among, numbers_in, texts_in
 from loaders.arrays.row_set import WORD
 from loaders.errors import RowError
 from loaders.formats.base import File, Layout, Options
@@ -21,13 +21,6 @@ from loaders.manifest.header import DatasetInfo, shard_positions
 from loaders.read.shard_file import ShardFile
 from loaders.storage import Stamp, paths
 from loaders.storage.cache import Cache
-
-
-def _among(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
-    if not names:
-        return np.zeros(len(column), bool)
-    found: Array = pc.is_in(column, pa.array(names, column.type)).to_numpy()
-    return found
 
 
 class FileTable:
@@ -43,37 +36,37 @@ class FileTable:
         self.table = files.combine_chunks()
         self._roots = roots
         self._options = {dataset.name: dataset.options for dataset in datasets}
-        self.shard_of: Ints = shard_positions(shards)[files["shard_id"].to_numpy()]
+        self.shard_of: Ints = shard_positions(shards)[numbers_in(files["shard_id"])]
         self._datasets = shards["dataset"].combine_chunks()
         self.shard_count = shards.num_rows
-        self.rows: Ints = shards["rows"].to_numpy()[self.shard_of].astype(np.int64)
-        self.sizes: Ints = files["size"].to_numpy()
+        self.rows: Ints = numbers_in(shards["rows"])[self.shard_of].astype(np.int64)
+        self.sizes: Ints = numbers_in(files["size"])
         self._entries: dict[int, ShardFile] = {}
         uses = (
-            shards[name].to_numpy()
+            numbers_in(shards[name])
             for name in ("selected", "referenced")
             if name in shards.schema.names
         )
         self.uses: Ints = sum(uses, np.zeros(shards.num_rows, np.int64))[self.shard_of]
         """How many rows a manifest takes from each file."""
-        self.remote = _among(files["root"], [n for n, path in roots.items() if paths.is_url(path)])
+        self.remote = among(files["root"], [n for n, path in roots.items() if paths.is_url(path)])
         # Of a remote file, only records can be fetched on their own. All else is copied.
-        copied = self.remote & ~_among(files["format"], formats.BY_OFFSET)
-        self.has_companions = _among(files["format"], formats.WITH_COMPANIONS)
-        self.cached: Array = files["cached"].to_numpy() | copied
-        self.cache_bytes: Ints = np.maximum(files["cache_bytes"].to_numpy(), copied * self.sizes)
+        copied = self.remote & ~among(files["format"], formats.BY_OFFSET)
+        self.has_companions = among(files["format"], formats.WITH_COMPANIONS)
+        self.cached: Array = numbers_in(files["cached"]) | copied
+        self.cache_bytes: Ints = np.maximum(numbers_in(files["cache_bytes"]), copied * self.sizes)
         pieces = self.table["pieces"].combine_chunks()
-        self.piece_counts: Ints = np.diff(pieces.offsets.to_numpy()).astype(np.int64)
+        self.piece_counts: Ints = np.diff(numbers_in(pieces.offsets)).astype(np.int64)
         self.first_piece: Ints = np.cumsum(self.piece_counts) - self.piece_counts
         self.piece_file: Ints = np.repeat(np.arange(files.num_rows), self.piece_counts)
-        self.piece_row: Ints = pieces.flatten().to_numpy()
+        self.piece_row: Ints = numbers_in(pieces.flatten())
         ends = np.roll(self.piece_row, -1).astype(np.int64)
         ends[(self.first_piece + self.piece_counts - 1)[self.piece_counts > 0]] = self.rows[
             self.piece_counts > 0
         ]
         self.piece_rows: Ints = ends - self.piece_row
         # Each shard starts a word of a RowSet, so its bits are the same in any manifest.
-        padded = -(-shards["rows"].to_numpy().astype(np.int64) // WORD) * WORD
+        padded = -(-numbers_in(shards["rows"]).astype(np.int64) // WORD) * WORD
         self.shard_start: Ints = np.cumsum(padded) - padded
         self.first_row: Ints = self.shard_start[self.shard_of]
         """The number of each file's first row, among the `row_count` of all shards."""
@@ -86,7 +79,7 @@ class FileTable:
 
     def of_part(self, part: str) -> Ints:
         """For each shard, the index of its file of this part, or -1."""
-        found = np.flatnonzero(self.table["part"].to_numpy() == part)
+        found = np.flatnonzero(among(self.table["part"], [part]))
         indexes = np.full(self.shard_count, -1, np.int64)
         indexes[self.shard_of[found]] = found
         return indexes
@@ -94,7 +87,7 @@ class FileTable:
     def alike(self, files: Ints, datasets: Ints) -> list[Ints]:
         """Groups of places whose files agree in dataset, format and access. -1 is in none."""
         places = np.flatnonzero((files >= 0) & (datasets >= 0))
-        kinds = self.table["format"].combine_chunks().dictionary_encode().indices.to_numpy()
+        kinds = numbers_in(self.table["format"].combine_chunks().dictionary_encode().indices)
         traits = np.stack([datasets, kinds[files], self.cached[files], self.remote[files]])
         places = places[np.lexsort(traits[:, places])]
         changes = np.diff(traits[:, places]).any(axis=0)
@@ -121,7 +114,8 @@ class FileTable:
         """Converting a file at a time would take ten times as long."""
         names = "root", "path", "size", "mtime_ns", "hash", "format", "part", "pieces", "extra"
         columns = [self.table[name].to_pylist() for name in (*names, "cached", "cache_bytes")]
-        return list(zip(*columns, self._datasets.take(self.shard_of).to_pylist(), strict=True))
+        datasets = texts_in(self._datasets)[self.shard_of]
+        return list(zip(*columns, datasets.tolist(), strict=True))
 
     def identity(self, index: int) -> tuple[Any, ...]:
         """All that a file's rows depend on, as it was indexed."""

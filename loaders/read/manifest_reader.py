@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from loaders.arrays.columns import Ints, as_list
+from loaders.arrays.plain import numbers_in
 from loaders.errors import unknown
 from loaders.manifest.file import Locations, Manifest
 from loaders.manifest.header import LABELS, DatasetInfo
@@ -32,7 +33,7 @@ class ManifestReader:
         names, ref_parts = split_names(options.columns, refs)
         all_datasets = manifest.header.datasets
         self.context = Context(manifest)
-        used = set(manifest.dataset_codes[manifest.shards["selected"].to_numpy() > 0].tolist())
+        used = set(manifest.dataset_codes[numbers_in(manifest.shards["selected"]) > 0].tolist())
         datasets = [dataset for code, dataset in enumerate(all_datasets) if code in used]
         columns = [column for dataset in datasets for column in dataset.columns]
         stored = list(dict.fromkeys(column.name for column in columns))
@@ -95,7 +96,7 @@ class ManifestReader:
         self, names: Sequence[str] | None, images: Images, user: str, raw: frozenset[str]
     ) -> ShardReader:
         manifest, datasets = self.manifest, self.manifest.header.datasets
-        uses = manifest.shards["referenced" if user else "selected"].to_numpy()
+        uses = numbers_in(manifest.shards["referenced" if user else "selected"])
         codes = np.where(uses > 0, manifest.dataset_codes, -1)
         return ShardReader(self.context, datasets, codes, names, by_kind(images), user, raw)
 

@@ -5,6 +5,7 @@ Any other is left to `ShardFile.check`, which decides and explains.
 """
 
 import os
+import re
 import time
 from itertools import chain
 
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from loaders.arrays.columns import Array, Ints
+from loaders.arrays.plain import among, numbers_in
 from loaders.errors import ShardcatError
 from loaders.read.source import Context
 from loaders.storage.scattered import Seen
@@ -27,8 +29,8 @@ class Recheck:
         count = self._table.num_rows
         self._fresh, self._expires = np.zeros(count, bool), 0.0
         self._paths, self._has_path = np.empty(count, object), np.zeros(count, bool)
-        self._sizes = self._table["size"].to_numpy()
-        self._times = self._table["mtime_ns"].to_numpy().copy()
+        self._sizes = numbers_in(self._table["size"])
+        self._times = numbers_in(self._table["mtime_ns"])
         """When each file was indexed, or the later time at which its hash was found to match."""
 
     def check(self, files: Ints) -> None:
@@ -66,12 +68,12 @@ class Recheck:
     def _find_paths(self, index: int) -> None:
         """The path of this file, and from it those of the others under its root."""
         path, names = self._context.files.entry(index).file.path, self._table["path"]
-        if not pc.match_substring_regex(names[index], _ODD_PATH).as_py():
+        if not re.search(_ODD_PATH, names[index].as_py()):
+            odd = numbers_in(pc.match_substring_regex(names, _ODD_PATH))
             roots = self._table["root"]
-            odd = pc.match_substring_regex(names, _ODD_PATH).to_numpy()
-            others = np.flatnonzero(pc.equal(roots, roots[index]).to_numpy() & ~odd)
+            others = np.flatnonzero(among(roots, [roots[index].as_py()]) & ~odd)
             folder = path.removesuffix(names[index].as_py())
-            self._paths[others] = folder + names.take(others).to_numpy()
+            self._paths[others] = folder + np.array(names.to_pylist(), object)[others]
             self._has_path[others] = True
         self._paths[index], self._has_path[index] = path, True
 

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from loaders import storage
+from loaders.arrays.plain import numbers_in
 from loaders.errors import RowError, reason
 from loaders.formats.base import File, Format
 from loaders.formats.compression import split_name
@@ -63,7 +64,8 @@ class Note:
 
 def notes_in(files: pa.Table) -> Iterator[tuple[int, Note]]:
     """Those of an inventory's files, each with its file's index."""
-    for at in np.flatnonzero(pc.match_substring(files["extra"], f'"{KEY}"').to_numpy()).tolist():
+    has_any = numbers_in(pc.match_substring(files["extra"], f'"{KEY}"'))
+    for at in np.flatnonzero(has_any).tolist():
         for note in json.loads(files["extra"][at].as_py()).get(KEY, {}).values():
             yield at, Note(**note)
 

@@ -1,5 +1,7 @@
 """`catalog.workloads.tiles`. tests/examples has its filters and shuffles."""
 
+import subprocess
+import sys
 from itertools import islice
 
 from catalog.workloads.tiles import make_openpath_loader, parse_openpath_path
@@ -43,3 +45,31 @@ def test_two_stars_match_one_folder_unless_asked():
             "openpath:glob=t/**/*.tar", 1, 0, id, list, recursive=recursive
         )
         assert len(loader) == 1 + recursive
+
+
+def test_a_restart_opens_no_database_yet_sees_each_change():
+    def write(name, slide):
+        write_tar(name, {"0.jpg": image_bytes(pixels(), "JPEG"), "0.json": {"wsi_id": slide}})
+
+    def rows():
+        return len(make_openpath_loader(spec, 1, 0, id, list))
+
+    spec = "openpath:glob=t/*/*.tar:split=slides.txt"
+    write("t/a/0.tar", "kept")
+    write("t/a/1.tar", "other")
+    write_bytes("slides.txt", b"kept\n")
+    assert rows() == 1
+    program = (
+        "import sys; from catalog.workloads.tiles import make_openpath_loader as make\n"
+        f"next(iter(make({spec!r}, 1, 0, id, list)))\n"
+        "print(sorted({'duckdb', 'pandas'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+    write("t/b/0.tar", "kept")
+    assert rows() == 2
+    write("t/a/1.tar", "kept")
+    assert rows() == 3
+    write("t/b/1.tar", "new")
+    assert rows() == 3
+    write_bytes("slides.txt", b"new\n")
+    assert rows() == 1
