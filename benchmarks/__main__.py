@@ -10,7 +10,7 @@ from benchmarks.harness import CORES, HOME, on_cores
 
 NAMES = (
     *("getitems", "text", "tokens", "megatron", "mds", "tiles", "photos", "sound"),
-    *("protein", "workloads", "tsv", "language", "cold", "release"),
+    *("protein", "workloads", "tsv", "language", "language_memory", "cold", "release"),
     *("shards", "many_datasets", "selecting", "selecting_large", "mix_large"),
     *("ordering", "inspecting", "remote", "latency", "cache", "many_shards", "many_tars", "mixing"),
 )

@@ -30,9 +30,9 @@ LENGTH, ROWS, GPT2 = 4096, 20_000, "openai-community/gpt2"
 
 
 def fullness(catalog: Catalog, work: Path) -> None:
-    sql = f"SELECT sample_id, tokens FROM samples WHERE tokens <= {LENGTH} LIMIT {ROWS}"
-    dataset = ManifestDataset(catalog.manifest(sql, work / "some.manifest"))
-    lengths = catalog.query(sql)["tokens"].to_numpy()
+    sql = f"SELECT sample_id, tokens FROM samples WHERE tokens <= {LENGTH} ORDER BY 1 LIMIT {ROWS}"
+    dataset = ManifestDataset(some := catalog.manifest(sql, work / "some.manifest"))
+    lengths = catalog.query("FROM some_rows", with_={"some_rows": some})["tokens"].to_numpy()
     ours = len(Loader(dataset, 1, batching=Pack("input_ids", LENGTH, whole=True)))
     rows = datasets.Dataset.from_dict({"input_ids": [np.zeros(n, np.int8) for n in lengths]})
     theirs = len(pack_dataset(rows, LENGTH, "bfd"))

@@ -1,9 +1,7 @@
 """Hand columns to torch: as rows, as one batch, or through a ready collate function."""
 
-import logging
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,7 @@ from loaders.arrays.columns import (
     holds,
     reused_bytes,
 )
-from loaders.errors import ShardcatError, UsageError, unknown
+from loaders.errors import ShardcatError, UsageError, unknown, warn_once
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -191,7 +189,11 @@ class TrimPadding:
             width = int(np.count_nonzero(kept))
             is_ragged = isinstance(columns[key], list) and len(set(map(len, columns[key]))) > 1
             if is_ragged or not kept[:width].all():
-                _warn_of_trimming(key)
+                warn_once(
+                    f"TrimPadding pads {key!r}, or drops a column from its middle. It takes every "
+                    "pad_id for padding, and pads followers with 0. For tokens and labels, use "
+                    "loaders.Pad."
+                )
             chosen = slice(width) if kept[:width].all() else kept
             for name in (key, *followers):
                 array = values if name == key else _rectangle(columns, name, 0)
@@ -202,15 +204,6 @@ class TrimPadding:
                     )
                 result[name] = np.ascontiguousarray(array[:, chosen])
         return result
-
-
-@cache
-def _warn_of_trimming(key: str) -> None:
-    logging.getLogger("shardcat").warning(
-        "TrimPadding pads %r, or drops a column from its middle. It takes every pad_id for "
-        "padding, and pads followers with 0. For tokens and labels, use loaders.Pad.",
-        key,
-    )
 
 
 def _rectangle(columns: Columns, name: str, fill: int) -> Array:

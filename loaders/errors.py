@@ -1,7 +1,9 @@
 """The errors that users can cause, and the pieces their messages share."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+from functools import cache
 
 
 class ShardcatError(Exception):
@@ -40,3 +42,9 @@ def reason(error: BaseException) -> str:
     """Another library's error as a phrase that fits inside a sentence."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return text.strip().splitlines()[0].rstrip(".")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what is met again at every batch."""
+    logging.getLogger("shardcat").warning(message)

@@ -1,13 +1,11 @@
 """Make the batch for a planned step. The same code runs in the caller, a thread or a worker."""
 
-import logging
 import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any
@@ -18,10 +16,11 @@ import torch
 from loaders import collate
 from loaders.arrays.columns import Columns, as_list
 from loaders.collate import TrimPadding
-from loaders.errors import UsageError
+from loaders.errors import UsageError, warn_once
 from loaders.feed.bad_rows import StepReader
-from loaders.feed.lookahead import UNREADABLE, SharedRead
+from loaders.feed.lookahead import UNREADABLE, SharedRead, Vectors
 from loaders.feed.pack import as_sequences, pack
+from loaders.feed.token_lists import as_planned, end_to_end
 from loaders.order.permutation import key_from
 from loaders.order.plan import Plan, Step
 from loaders.order.rules import Options, Pack
@@ -84,7 +83,7 @@ class BatchMaker:
         self.runs_python = transform is not None or not is_columnar or self._decodes_in_python
         """Whether users' code runs on each batch, which threads could neither speed up nor seed."""
         self.is_costly = rows.is_costly
-        self._together = rows.has_one_form and not (self.is_costly or self._pack)
+        self._together = rows.has_one_form and not self.is_costly
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plan": None}
@@ -119,10 +118,11 @@ class BatchMaker:
         self, rows: ManifestReader, runs: list[list[Step]], shared: list[SharedRead | None]
     ) -> Iterator[StepResult]:
         plan = self._own_plan if self._replace else None
-        is_plain = not (self.runs_python or self._collate_fn or self._may_pad)
+        is_plain = not (self.runs_python or self._collate_fn or self._may_pad or self._pack)
+        joined = self._pack is not None and self._transform is None
         for run, read in zip(runs, shared, strict=True):
             key = self._key(rows, run[0])
-            for step, part in zip_longest(run, read.parts(is_plain) if read else ()):
+            for step, part in zip_longest(run, read.parts(is_plain, joined) if read else ()):
                 if part and is_plain:
                     yield StepResult(part, None, ())
                     continue
@@ -130,7 +130,7 @@ class BatchMaker:
                 try:
                     with within(step.stretch):
                         batch = (
-                            self._packed(reader, self._pack)
+                            self._packed(reader, part, self._pack)
                             if self._pack
                             else self._batch(reader, part)
                         )
@@ -173,30 +173,34 @@ class BatchMaker:
         if self._may_pad and isinstance(batch, dict) and not self._collate_fn:
             batch.setdefault("is_padding", torch.full((len(items),), step.is_padding))
         if step.is_padding and not (self._collate_fn or isinstance(batch, dict)):
-            _warn_of_filler()
+            warn_once(
+                "This rank repeats a row to keep in step with the others, and only a dict can say "
+                "so in `is_padding`. Have the transform return a dict, or pass drop_last=True."
+            )
         return batch
 
-    def _packed(self, reader: StepReader, rule: Pack) -> Any:
-        rows, step, columns = reader.rows, reader.step, self._columns(reader)
+    def _packed(self, reader: StepReader, shared: Columns | None, rule: Pack) -> Any:
+        step, columns = reader.step, shared or self._columns(reader)
         assert step.documents is not None
-        ids = rows.manifest.numbers(step.positions, "sample_id")
+        ids, lengths = np.asarray(columns["sample_id"]), step.documents.lengths
         with self._seeded(step) if self.runs_python else nullcontext():
             names = dict.fromkeys([rule.column, *(rule.also or ())])
             if self._transform is not None:
                 items = reader.items(columns, self._transform)
                 names |= {"labels": None} if any("labels" in item for item in items) else {}
-                lists = {n: [collate.to_array(item.get(n)) for item in items] for n in names}
-            else:
-                lists = {n: as_list(c) for n, c in columns.items() if n in names or n == "labels"}
-            replaced = np.isin(step.positions, [position for position, _ in reader.bad])
-            packed = pack(
-                lists,
-                step.documents,
-                rule,
-                ids,
+                columns = {n: [collate.to_array(item.get(n)) for item in items] for n in names}
+            columns = {n: c for n, c in columns.items() if n in names or n == "labels"}
+            replaced = np.zeros(len(lengths), bool)
+            for position, _ in reader.bad:
+                replaced |= step.positions == position
+            streams = as_planned(columns, rule.column, lengths) or end_to_end(
+                {n: c.rows() if isinstance(c, Vectors) else as_list(c) for n, c in columns.items()},
+                rule.column,
+                lengths,
                 replaced,
-                lambda at: rows.where(int(step.positions[at])),
+                lambda at: reader.rows.where(int(step.positions[at])),
             )
+            packed = pack(streams, step.documents, rule, ids, replaced)
             if self._may_pad:
                 packed["is_padding"] = np.full(step.documents.sequences, step.is_padding)
             batch = collate.to_batch(packed, ())
@@ -213,14 +217,6 @@ class BatchMaker:
 
     def _seeded(self, step: Step, use: str = "transform") -> AbstractContextManager[None]:
         return seeded(key_from(self._options.seed, step.epoch, step.number, self._rank, use))
-
-
-@cache
-def _warn_of_filler() -> None:
-    logging.getLogger("shardcat").warning(
-        "This rank repeats a row to keep in step with the others, and only a dict can say so in "
-        "`is_padding`. Have the transform return a dict, or pass drop_last=True."
-    )
 
 
 @contextmanager

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import accumulate, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from loaders import collate
 from loaders.arrays.address import Ranges
-from loaders.arrays.columns import Column
+from loaders.arrays.columns import Array, Column
 from loaders.errors import ShardcatError
 from loaders.order.plan import Step
 from loaders.read.manifest_reader import ManifestReader
@@ -23,6 +23,16 @@ UNREADABLE = ShardcatError, OSError, ValueError, OverflowError
 
 _split: Any = torch.split_with_sizes_copy  # Its stub says that it returns nothing.
 _SCALARS = frozenset({type(None), int, float, bool})
+
+
+class Vectors(NamedTuple):
+    """A column of vectors, as one array."""
+
+    values: Array
+    sizes: list[int]
+
+    def rows(self) -> list[Array]:
+        return np.split(self.values, np.cumsum(self.sizes[:-1], dtype=np.int64))
 
 
 class SharedRead:
@@ -44,8 +54,11 @@ class SharedRead:
         lists = (column for column in self._columns.values() if isinstance(column, list))
         return all(_SCALARS.isdisjoint(map(type, column)) for column in lists)
 
-    def parts(self, as_batches: bool) -> Iterator[dict[str, Any]]:
-        """Each step's columns or finished batch, until the rest must be read on their own."""
+    def parts(self, as_batches: bool, joined: bool = False) -> Iterator[dict[str, Any]]:
+        """Each step's columns or finished batch, until the rest must be read on their own.
+
+        With `joined`, columns of vectors may come as `Vectors`.
+        """
         edges = list(accumulate(self._sizes, initial=0))
         spans = list(map(slice, edges, edges[1:]))
         finish = collate.batched if as_batches else _unchanged
@@ -54,7 +67,7 @@ class SharedRead:
         for name, column in self._columns.items():
             is_tensor = name in self._tensor_names
             if isinstance(column, Ranges):
-                pending.append((name, _finisher(column, as_batches, is_tensor)))
+                pending.append((name, _finisher(column, as_batches, joined, is_tensor)))
                 pieces.append(spans)
             elif as_batches and isinstance(column, np.ndarray):
                 # Copies, so that a batch that is kept does not hold its neighbours.
@@ -76,10 +89,15 @@ class SharedRead:
             yield part
 
 
-def _finisher(column: Ranges, as_batches: bool, is_tensor: bool) -> Callable[[slice], Any]:
+def _finisher(
+    column: Ranges, as_batches: bool, joined: bool, is_tensor: bool
+) -> Callable[[slice], Any]:
+    has_vectors = column.form.kind == "array" and column.form.shape is None
+    if joined and has_vectors:
+        return lambda rows: Vectors(*column.end_to_end(rows))
     if not as_batches:
         return column.copy
-    if column.form.kind == "array" and column.form.shape is None:
+    if has_vectors:
         return partial(_vectors, column)
     return lambda rows: collate.batched(column.copy(rows), is_tensor)
 

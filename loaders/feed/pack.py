@@ -1,14 +1,12 @@
 """Join token lists into packed sequences, with what keeps them apart in attention and loss."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from loaders.arrays.columns import Array, Columns, Ints, wide_enough
-from loaders.errors import ShardcatError
 from loaders.order.rules import Pack
 from loaders.order.token_stream import Documents
 
@@ -18,126 +16,87 @@ FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def pack(
-    lists: Mapping[str, Sequence[Any]],
-    documents: Documents,
-    rule: Pack,
-    ids: Ints,
-    replaced: Array,
-    where: Callable[[int], str],
+    streams: Mapping[str, Array], documents: Documents, rule: Pack, ids: Ints, replaced: Array
 ) -> Columns:
-    """A segment is a document's part of one sequence, or a run of padding.
+    """`streams` have the documents' values end to end.
 
-    `position_ids` restart and `cu_seqlens` has a boundary at each. `labels` are the stored ones or
-    the tokens, unshifted, but for padding and each segment's first. A replaced row is padding.
+    A segment is a document's part of one sequence, or a run of padding. `position_ids` restart and
+    `cu_seqlens` has a boundary at each. `labels` are the stored ones or the tokens, unshifted, but
+    for padding and each segment's first. A replaced row is padding.
     """
-    lengths, size = documents.lengths, documents.sequences * rule.length
-    pieces = []
-    for at, (tokens, length) in enumerate(zip(lists[rule.column], lengths.tolist(), strict=True)):
-        if not isinstance(tokens, np.ndarray) or tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-            raise ShardcatError(
-                f"Pack needs a list of integers in {rule.column!r}, and {where(at)} has none."
-            )
-        if len(tokens) != length and not replaced[at]:
-            raise ShardcatError(
-                f"{where(at)} has {len(tokens):,} tokens in {rule.column!r}, but the manifest "
-                f"planned for {length:,}. Make the manifest with that column's length as `tokens`."
-            )
-        pieces.append(np.zeros(length, tokens.dtype) if replaced[at] else tokens)
-    gaps, is_gap = np.zeros(0, np.int64), replaced
-    if (counts := documents.rows_in_each) is not None:
+    lengths, is_gap, size = documents.lengths, replaced, documents.sequences * rule.length
+    if (counts := documents.rows_in_each) is None:
+        runs = [(0, documents.skip, min(int(lengths.sum()) - documents.skip, size))]
+    else:
+        after = np.cumsum(counts)
+        firsts = (np.cumsum(lengths) - lengths)[after - counts]
+        lengths = np.minimum(lengths, rule.length)  # A longer row is alone in its sequence.
+        filled = np.add.reduceat(lengths, after - counts)
+        runs = list(zip(range(0, size, rule.length), firsts.tolist(), filled.tolist(), strict=True))
         # The padding after each sequence's rows counts as one more row.
-        lengths, after = np.minimum(lengths, rule.length), np.cumsum(counts)
-        gaps = rule.length - np.add.reduceat(lengths, after - counts)
         lengths, ids, is_gap = (
-            np.insert(each, after, gap) for each, gap in ((lengths, gaps), (ids, 0), (replaced, 1))
+            np.insert(each, after, gap)
+            for each, gap in ((lengths, rule.length - filled), (ids, 0), (replaced, 1))
         )
+    ends = np.minimum(np.cumsum(lengths) - documents.skip, size)
+    bounds = edges = _merged(ends, np.arange(0, size + 1, rule.length))
+    owners = ends.searchsorted(edges[:-1], "right")
+    is_real = ~np.append(is_gap, True)[owners]
+    padding = list(map(slice, edges[:-1][~is_real].tolist(), edges[1:][~is_real].tolist()))
 
-    def joined(parts: list[Array], fill: float, are_ids: bool = False) -> Array:
-        if counts is not None:
-            parts = [part[: rule.length] for part in parts]
-            for at, gap in zip(after[::-1].tolist(), gaps[::-1].tolist(), strict=True):
-                parts.insert(at, np.zeros(gap, parts[0].dtype))
-        stream = np.concatenate(parts)[documents.skip :][:size]
-        values = np.zeros(size, wide_enough(stream.dtype, fill, are_ids))
-        values[: len(stream)] = stream
+    def laid_out(stream: Array, fill: float, dtype: Any) -> Array:
+        values = np.empty(size, dtype)
+        for to, first, count in runs:
+            values[to : to + count] = stream[first : first + count]
+        for span in padding:
+            values[span] = fill
         return values
 
-    tokens = joined(pieces, rule.pad_id, are_ids=True)
-    ends = np.minimum(np.cumsum(lengths) - documents.skip, size)
-    bounds = edges = np.union1d(ends, np.arange(0, size + 1, rule.length))
-    starts, owners = edges[:-1], ends.searchsorted(edges[:-1], "right")
-    is_real = ~np.append(is_gap, True)[owners]
-    padding = slice(0) if is_real.all() else np.repeat(~is_real, np.diff(edges))
+    stream = streams[rule.column]
+    tokens = laid_out(stream, rule.pad_id, wide_enough(stream.dtype, rule.pad_id, are_ids=True))
     if rule.eos_id is not None:
-        (is_end := tokens == rule.eos_id)[padding] = False
-        bounds = np.union1d(edges, np.flatnonzero(is_end) + 1)
+        is_end = laid_out(stream == rule.eos_id, False, bool)
+        bounds = _merged(edges, np.flatnonzero(is_end) + 1)
+    labels = laid_out(streams.get("labels", stream), IGNORED, np.int64)
+    labels[bounds[:-1]] = IGNORED
+    sizes = bounds[1:] - bounds[:-1]
+    positions = np.repeat(bounds[:-1], sizes)
+    np.subtract(_counting(size), positions, out=positions)
     others = {
-        name: joined(_beside(lists[name], pieces, replaced, name, where), fill)
+        name: laid_out(streams[name], fill, wide_enough(streams[name].dtype, fill))
         for name, fill in (rule.also or {}).items()
         if name != "labels"
     }
-    stored = _labels(lists["labels"], pieces, replaced) if "labels" in lists else None
-    labels = (tokens if stored is None else joined(stored, IGNORED)).astype(np.int64)
-    tokens[padding], labels[padding], labels[bounds[:-1]] = rule.pad_id, IGNORED, IGNORED
-    for name, values in others.items():
-        values[padding] = (rule.also or {})[name]
-    positions = np.arange(size) - np.repeat(bounds[:-1], np.diff(bounds))
-    rows = starts[is_real].searchsorted(np.arange(1, documents.sequences) * rule.length)
+    cuts = edges[:-1][is_real].searchsorted(np.arange(0, size + 1, rule.length)).tolist()
+    samples = ids[owners[is_real]].tolist()
     return {
         rule.column: tokens.reshape(-1, rule.length),
         "labels": labels.reshape(-1, rule.length),
         "position_ids": positions.reshape(-1, rule.length),
         **{name: values.reshape(-1, rule.length) for name, values in others.items()},
         "cu_seqlens": bounds.astype(np.int32),
-        **(_for_flash(bounds) if rule.column == "input_ids" else {}),
-        "sample_id": [some.tolist() for some in np.split(ids[owners[is_real]], rows)],
+        **(_for_flash(bounds, sizes.max()) if rule.column == "input_ids" else {}),
+        "sample_id": [samples[span] for span in map(slice, cuts, cuts[1:])],
     }
 
 
-def _for_flash(bounds: Ints) -> Columns:
-    values = bounds, bounds, *[np.diff(bounds).max()] * 2
+def _merged(some: Ints, others: Ints) -> Ints:
+    """`np.union1d`, in a fraction of its time on a batch's few values."""
+    (both := np.concatenate([others, some])).sort()
+    is_new = np.ones(len(both), bool)
+    is_new[1:] = both[1:] != both[:-1]
+    merged: Ints = both[is_new]
+    return merged
+
+
+@lru_cache(4)
+def _counting(size: int) -> Ints:
+    return np.arange(size)
+
+
+def _for_flash(bounds: Ints, longest: int) -> Columns:
+    values = bounds, bounds, longest, longest
     return {name: np.array(value, np.int32) for name, value in zip(FLASH_KEYS, values, strict=True)}
-
-
-def _beside(
-    rows: Sequence[Any],
-    tokens: list[Array],
-    replaced: Array,
-    name: str,
-    where: Callable[[int], str],
-) -> list[Array]:
-    """A column that has a number for each token."""
-    found = []
-    for at, (values, own) in enumerate(zip(rows, tokens, strict=True)):
-        values = np.asarray(values)
-        if replaced[at]:  # Its substitute has another length.
-            values = np.zeros(len(own), bool)
-        if values.dtype.kind not in "biuf" or values.shape != own.shape:
-            raise ShardcatError(
-                f"{where(at)} has {len(own):,} tokens, and no number for each in {name!r}. "
-                "Mend the row, or leave the column out of Pack's also=."
-            )
-        found.append(values)
-    return found
-
-
-def _labels(rows: Sequence[Any], tokens: list[Array], replaced: Array) -> list[Array]:
-    """A row with no labels for its tokens is trained on whole, as one from a pretraining set."""
-    found = []
-    for values, own, is_replaced in zip(rows, tokens, replaced, strict=True):
-        is_ids = isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu"
-        if is_ids and len(values) != len(own) and not is_replaced:
-            _warn_of_other_labels()
-        found.append((values if is_ids and len(values) == len(own) else own).astype(np.int64))
-    return found
-
-
-@cache
-def _warn_of_other_labels() -> None:
-    logging.getLogger("shardcat").warning(
-        "Some rows' `labels` are not as long as their tokens, so Pack trains on all those tokens. "
-        "If the column is not for each token, leave it out with columns=."
-    )
 
 
 def as_sequences(batch: dict[str, Any]) -> list[dict[str, Any]]:

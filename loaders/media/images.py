@@ -1,13 +1,11 @@
 """Decode images to upright RGB."""
 
 import io
-import logging
 import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from typing import Any, Literal
 
@@ -17,7 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from loaders import settings, storage
 from loaders.arrays.columns import Allocate, Array, Column, reused_bytes
-from loaders.errors import RowError, reason
+from loaders.errors import RowError, reason, warn_once
 from loaders.media import jpeg
 
 Mode = Literal["pil", "tensor", "bytes"]
@@ -226,12 +224,9 @@ def converted(image: Image.Image, mode: str) -> Image.Image:
     return image.convert(mode)
 
 
-@cache
 def _warn_of_lost_values(stored: str, mode: str) -> None:
     kind = {"F": "floats", "I": "integers of up to 32 bits"}.get(stored, "16-bit integers")
-    logging.getLogger("shardcat").warning(
-        "An image of %s was converted to 8-bit %s, which ruins depth maps and masks. To keep "
-        "their values, pass decoders={COLUMN: loaders.Image(mode=None)}.",
-        kind,
-        mode,
+    warn_once(
+        f"An image of {kind} was converted to 8-bit {mode}, which ruins depth maps and masks. To "
+        "keep their values, pass decoders={COLUMN: loaders.Image(mode=None)}."
     )

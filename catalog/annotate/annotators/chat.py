@@ -11,6 +11,7 @@ from catalog.annotate.annotators import _tokenizers
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
 from catalog.jobs.progress import log
 from loaders.errors import ShardcatError, reason, unknown
+from loaders.feed.pack import IGNORED
 from loaders.manifest.header import ROW_MASK
 
 Message = dict[str, Any]
@@ -18,7 +19,6 @@ Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 _ROLES |= {"function_call": "assistant", "observation": "tool"}
 _MARK = "\ue000mark\ue001"
-_IGNORED = -100
 _OF_STRUCTS = (".parquet", ".pq", ".parq", ".arrow", ".arrows", ".feather", ".ipc")
 
 
@@ -95,7 +95,7 @@ class _Chats:
         )
         ids = np.array(encoded["input_ids"], np.int32)
         starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        labels = np.full(len(ids), _IGNORED, np.int32)
+        labels = np.full(len(ids), IGNORED, np.int32)
         for start, end in spans:
             inside = (starts < end) & (np.maximum(ends, starts + 1) > start)
             labels[inside] = ids[inside]

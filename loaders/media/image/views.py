@@ -1,16 +1,14 @@
 """Decode each picture of a column once, and make all its views."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from loaders import settings
 from loaders.arrays.columns import Column, Several
-from loaders.errors import RowError
+from loaders.errors import RowError, warn_once
 from loaders.media.codec import Codec, Job
 from loaders.media.image import render
 from loaders.media.image.cuts import DRAWS, Cut, cuts_of
@@ -76,9 +74,9 @@ class ImageViews(Codec):
             return size
         name, leader = self.leader[0], opened(content, self.leader[1])
         if own.has_palette and self.views[0].mode:
-            _warn(f"A palette image that is like {name!r} loses its ids. Give it mode=None.")
+            warn_once(f"A palette image that is like {name!r} loses its ids. Give it mode=None.")
         if leader.is_turned and not own.is_turned:
-            _warn(
+            warn_once(
                 f"A picture in {name!r} is turned by its EXIF, and the one like it is not. If that "
                 f"was drawn on the stored pixels, give {name!r} exif=False."
             )
@@ -111,11 +109,6 @@ class ImageViews(Codec):
                 render.smooth_box(pixels, cut, 1 / factor, 1 / factor, room[at])
             else:
                 render.smooth_box(pixels, cut, *scales, room[at])
-
-
-@cache
-def _warn(message: str) -> None:
-    logging.getLogger("shardcat").warning("%s", message)
 
 
 def _room(view: Image, cuts: list[Cut], job: Job) -> Column:
