@@ -12,7 +12,17 @@ NAMES = (
     *("getitems", "text", "tokens", "megatron", "mds", "tiles", "photos", "sound"),
     *("protein", "workloads", "tsv", "language", "language_memory", "cold", "release"),
     *("shards", "many_datasets", "selecting", "selecting_large", "mix_large"),
-    *("ordering", "inspecting", "remote", "latency", "cache", "many_shards", "many_tars", "mixing"),
+    *(
+        "ordering",
+        "changing",
+        "inspecting",
+        "remote",
+        "latency",
+        "cache",
+        "many_shards",
+        "many_tars",
+        "mixing",
+    ),
 )
 
 

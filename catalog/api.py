@@ -25,8 +25,10 @@ from catalog.jobs.cluster import cluster_or_workers
 from catalog.query.attach import attach_all
 from catalog.query.reuse import Command, reusing
 from catalog.query.run import Query, as_text, explained, run_query, to_table
+from catalog.query.runs import After, State, open_runs
 from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of, this_command
 from catalog.select.mix import MixReport, mix, mix_report_of
+from catalog.select.remaining import RemainingReport, remaining
 from catalog.select.request import Selection, Weights, split_list
 from catalog.select.run import SelectReport, as_command, select, select_report_of, selection_script
 from loaders.errors import UsageError
@@ -258,6 +260,7 @@ class Catalog:
         weights: Weights | None = None,
         shortfall: str = "redistribute",
         hold_out_shards: int = 0,
+        after: After | None = None,
         print_sql: bool = False,
         reuse: bool = False,
     ) -> SelectReport | str:
@@ -283,6 +286,7 @@ class Catalog:
             weights=weights,
             shortfall=shortfall,
             hold_out_shards=operator.index(hold_out_shards),
+            after=open_runs(after),
         )
         if print_sql == (output is not None):
             raise UsageError("Give either the manifest's path or print_sql=True.")
@@ -305,19 +309,33 @@ class Catalog:
         unit: str = "rows",
         size: int | str = "longest",
         seed: int = 0,
+        after: After | None = None,
         reuse: bool = False,
     ) -> MixReport:
-        """Interleave manifests, given as {path: weight}. Short ones repeat."""
+        """Interleave manifests, given as {path: weight}. Short ones repeat.
+
+        `after` is {manifest: state} for earlier runs. The rows that they saw least come first.
+        """
+        runs = open_runs(after)
         pairs = list(manifests.items() if isinstance(manifests, Mapping) else manifests)
         options = unit, size, operator.index(seed)
 
         def write(inputs: str) -> MixReport:
             with self._session(None) as (connection, datasets):
-                return mix(connection, datasets, pairs, output, *options, inputs)
+                return mix(connection, datasets, pairs, output, *options, inputs, runs)
 
         named = [(urls.absolute(path), weight) for path, weight in pairs]
-        command = Command((named, options), "", dict(named))
+        command = Command((named, options, *runs), "", dict(named))
         return reusing(self.path, output, command, write, mix_report_of) if reuse else write("")
+
+    def remaining(
+        self, manifest: PathLike, state: State, output: PathLike, *, seen: PathLike | None = None
+    ) -> RemainingReport:
+        """Write the rows that the saved epoch has yet to give, and to `seen` those it has given.
+
+        `state` is as for `trace`. It needs no catalog.
+        """
+        return remaining(manifest, state, output, seen)
 
     def export(
         self,
@@ -374,7 +392,7 @@ class Catalog:
     def trace(
         self,
         manifest: PathLike,
-        state: PathLike | Mapping[str, Any],
+        state: State,
         *,
         step: int | None = None,
         sample: int | None = None,
@@ -382,7 +400,8 @@ class Catalog:
     ) -> list[dict[str, Any]]:
         """The rows of a `step`, or each time that a `sample` comes. It needs no catalog.
 
-        `state` is a loader's `state_dict()`, or a JSON file of it.
+        `state` is a loader's `state_dict()`, a JSON file of it, or a Trainer's or Lightning's
+        checkpoint.
         """
         from catalog.inspect.trace import trace
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Shards,
         Stream,
         SubBatches,
+        Weighted,
     )
     from loaders.padding import Pad
     from loaders.read.references import Pick
@@ -51,6 +52,7 @@ __all__ = [
     "SubBatches",
     "TrimPadding",
     "Video",
+    "Weighted",
     "decode",
 ]
 
@@ -67,7 +69,17 @@ _HOMES = {
     "TrimPadding": "collate",
     "decode": "decoded",
 } | dict.fromkeys(
-    ("Blocks", "Budget", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"),
+    (
+        "Blocks",
+        "Budget",
+        "ByLength",
+        "GroupBy",
+        "Pack",
+        "Shards",
+        "Stream",
+        "SubBatches",
+        "Weighted",
+    ),
     "order.rules",
 )
 

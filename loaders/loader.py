@@ -19,6 +19,7 @@ from loaders.feed.cursor import Cursor
 from loaders.feed.device import Delivery, Mover, checked_device, pinned, pinned_bytes
 from loaders.feed.filler import Filler
 from loaders.feed.gpu_jpeg import JpegStage, LeaveJpegs, leaving_jpegs
+from loaders.feed.lightning import FitLoop
 from loaders.feed.mesh import data_parallel_place
 from loaders.feed.prefetch import prefetched
 from loaders.feed.processes import Processes
@@ -95,13 +96,14 @@ class Loader:
         self._counts = dict.fromkeys(("rows", "batches", "cache_hits", "cache_misses"), 0)
         self._seconds = self._waited = 0.0
         self._pass: object = None
-        self._resumed = False
+        self._resumed = self._is_replanned = False
+        self._lightning: FitLoop | None = None
         self._workers: tuple[object, Workers] | None = None
         self._current_workers()
 
     def __len__(self) -> int:
-        """Batches in an epoch, the same on all ranks."""
-        return self._cursor.refresh().steps
+        """Batches in this epoch, the same on all ranks."""
+        return self._cursor.steps_in_epoch
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches(self._endless)
@@ -123,11 +125,37 @@ class Loader:
         """The position after the batches delivered so far: small JSON, equal on all ranks."""
         return self._cursor.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, under any ranks and workers with the same global batch size."""
-        self._cursor.restore(state)
-        self._resumed = True
-        self._pass = None
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a state, under any ranks and workers.
+
+        The global batch size must be one that the run has had, and becomes its latest. With
+        `strict=False` it may be any, and stays. A manifest that was made `--after` this state of
+        another manifest starts at its own beginning.
+        """
+        self._cursor.restore(state, strict)
+        self.batch_size, self._resumed, self._pass = self._cursor.batch_size, True, None
+
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` steps, unread. Their rows count as seen. Every rank must call it.
+
+        A loop that is under way goes on after them, or ends if they reach into the next epoch.
+        """
+        self._cursor.skip(n)
+        self._changed()
+
+    def set_batch_size(self, n: int) -> None:
+        """From the next step on, with the rows that the epoch has yet to give. `n` is per rank.
+
+        Every rank must call it at the same step. A loop that is under way goes on.
+        """
+        if n != self._cursor.batch_size:
+            self._cursor.resize(n)
+            self._changed()
+
+    def _changed(self) -> None:
+        self.batch_size, self._is_replanned = self._cursor.batch_size, True
+        if self._lightning:
+            self._lightning.recount()
 
     def stats(self) -> dict[str, float]:
         """This rank's totals. `wait_share` is the part of the time spent waiting for a batch."""
@@ -150,7 +178,9 @@ class Loader:
         self._workers = self._pass = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_workers": None, "_maker": None, "_filler": None, "_pass": None}
+        return self.__dict__ | dict.fromkeys(
+            ("_workers", "_maker", "_filler", "_pass", "_lightning")
+        )
 
     @property
     def batch_sampler(self) -> object:
@@ -158,10 +188,16 @@ class Loader:
         return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._follow_lightning))
 
     def _follow_lightning(self, epoch: int) -> None:
+        self._lightning = loop = None if self._endless else FitLoop.calling(self._cursor)
         # From the end of an epoch, Lightning resumes with this number and no state. When it does
         # load a state, the number may be one too high: it counts an epoch cut short by max_steps.
         if not self._resumed:
+            if loop:
+                loop.restore_unused_state(epoch)
             self.set_epoch(epoch)
+            self.batch_size = self._cursor.batch_size
+        if loop:
+            loop.announce()
 
     def _jpeg_stage(self, decode: str) -> JpegStage:
         handle = handle_of(self.dataset)
@@ -215,10 +251,27 @@ class Loader:
         return self._workers[1]
 
     def _batches(self, endless: bool) -> Generator[Any]:
-        cursor, counts = self._cursor, self._counts
+        cursor = self._cursor
         self._pass = this_pass = object()
+        steps = cursor.steps(endless)
+        epoch = cursor.epoch
+        if self._lightning:
+            self._lightning.begin_pass()
+        while (yield from self._delivered(steps, endless, this_pass)):
+            if not endless and cursor.epoch > epoch:
+                return
+            if not endless and cursor.step == cursor.steps_in_epoch:
+                break
+            steps = cursor.steps(endless)
+        cursor.finish()
+
+    def _delivered(
+        self, steps: Iterator[Step], endless: bool, this_pass: object
+    ) -> Generator[Any, None, bool]:
+        """True if it stops early, since `skip` or `set_batch_size` has changed what comes next."""
+        cursor, counts, self._is_replanned = self._cursor, self._counts, False
         asked = handed = time.perf_counter()
-        with closing(self._made(cursor.steps(endless), endless)) as made:
+        with closing(self._made(steps, endless)) as made:
             borrowed = bool(self.dataset.transform or self._collate_fn) and not self._num_workers
             for step, result in self._mover(made, borrowed) if self._mover else made:
                 if result.error is not None:
@@ -239,7 +292,9 @@ class Loader:
                         "The loader was moved, or iterated again, during a pass. "
                         "Start a new pass, or make a second Loader."
                     )
-        cursor.finish()
+                if self._is_replanned:
+                    return True
+        return False
 
     def _made(self, steps: Iterator[Step], endless: bool) -> Generator[Delivery]:
         workers, seed = self._current_workers(), self._cursor.refresh().options.seed

@@ -63,13 +63,13 @@ class BatchSampler(Sampler[list[int]]):
         return self._filler[1]
 
     def __len__(self) -> int:
-        return self._cursor.refresh().steps
+        return self._cursor.steps_in_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
         cursor = self._cursor
-        plan, may_pad = cursor.refresh(), cursor.may_pad
         # A DataLoader has drawn ahead of any `break`, so going on from there would skip rows.
         cursor.rewind()
+        plan, may_pad = cursor.refresh(), cursor.may_pad
         runs = self._current_filler().runs(cursor.steps(endless=False), False, lambda: _DRAWN_AHEAD)
         with closing(runs):
             for step in chain.from_iterable(runs):
@@ -89,5 +89,6 @@ class BatchSampler(Sampler[list[int]]):
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cursor.restore(state)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        self._cursor.restore(state, strict)
+        self.batch_size = self._cursor.batch_size

@@ -1,7 +1,9 @@
 """The Hugging Face Trainer, fed by a Loader. Only this module needs transformers."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,16 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from loaders.collate import TrimPadding
-from loaders.errors import ShardcatError, UsageError
+from loaders.errors import ShardcatError, UsageError, warn_once
 from loaders.feed.evaluation import Evaluation, is_filler, without_flag
 from loaders.feed.pack import FLASH_KEYS, IGNORED
 from loaders.loader import Loader
+from loaders.order.state import STATE_FILE
 from loaders.padding import Pad
 
 __all__ = ["Trainer"]
 
-_STATE_FILE = "loader_state.json"
+_ACCUMULATION = "gradient_accumulation_steps"
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -28,8 +31,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     its state, so resuming reads no batch twice. It also evaluates from a Loader.
     """
 
-    _shift = 0
-    """The Loader's place in updates, less the global step. `ignore_data_skip` makes them differ."""
+    control: Any
+    _planned_epochs = 0
+    _comes_from_elsewhere = False
+    """With `ignore_data_skip`: whether the checkpoint was trained on another manifest."""
     _is_filler = False
     _evaluation: Evaluation | None = None
 
@@ -59,8 +64,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        self._shift = 0
-        if checkpoint and not self.args.ignore_data_skip:
+        if checkpoint and self.args.ignore_data_skip:
+            self._restore_what_fits(Path(str(checkpoint)))
+        elif checkpoint:
             self._restore(Path(str(checkpoint)))
         return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
 
@@ -81,14 +87,45 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         return loader
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
+        """The schedule is planned at the run's first batch size, so a resumed run has the same."""
+        plan = self._loader._cursor.refresh()
+        first_epoch = _Sized(dataloader, plan.steps_at(plan.options.sizes[0]))
+        self._planned_epochs, *rest = super().set_initial_training_values(args, first_epoch)
+        # Epochs may grow shorter, and max_steps must still be reached.
+        return sys.maxsize if args.max_steps > 0 else self._planned_epochs, *rest
+
+    def _init_training_state(
+        self, max_steps: int, updates: int, epochs: int, checkpoint: Any, *args: Any
+    ) -> tuple[int, int]:
         """The epoch and batch to go on from."""
-        epoch, batch = super()._init_training_state(*args, **kwargs)
-        if self.args.ignore_data_skip:
-            self._shift = epoch * self._updates_per_epoch - self.state.global_step
-        elif self._shift:
-            epoch, batch = self._position(self.state.global_step).values()
-        return epoch, batch
+        epoch, _ = super()._init_training_state(
+            max_steps, updates, self._planned_epochs, checkpoint, *args
+        )
+        cursor = self._loader._cursor
+        if checkpoint and not self.args.ignore_data_skip:
+            return cursor.upcoming
+        if checkpoint and self._comes_from_elsewhere:
+            cursor.begin_in(epoch)
+        elif checkpoint and cursor.loaded:
+            cursor.start(epoch := cursor.upcoming[0])
+        return epoch, 0
+
+    def _run_epoch(self, *, epoch: int, resume_from_checkpoint: Any, **kwargs: Any) -> None:
+        """The Loader says where an epoch ends, since callbacks may skip or change its size."""
+        if self._loader._cursor.has_skipped_past(epoch):
+            self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+            return
+        accumulation = self.args.gradient_accumulation_steps
+        # The base class finds the start of an update from this count, which a skip may shift.
+        done = -(-kwargs["steps_trained_in_current_epoch"] // accumulation) * accumulation
+        kwargs |= {"steps_in_epoch": sys.maxsize, "num_update_steps_per_epoch": sys.maxsize}
+        kwargs["steps_trained_in_current_epoch"] = done
+        self.callback_handler.callbacks.insert(0, progress := _Progress(self._loader))
+        try:
+            super()._run_epoch(epoch=epoch, resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+        finally:
+            self.callback_handler.callbacks.remove(progress)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._is_filler = is_filler(inputs)
@@ -148,7 +185,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return dataloader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        return super().get_batch_samples(map(self._used_columns, epoch_iterator), *args, **kwargs)
+        batches, count = super().get_batch_samples(
+            map(self._used_columns, epoch_iterator), *args, **kwargs
+        )
+        self.control.should_epoch_stop |= not batches
+        return batches, count
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, Loader):
@@ -161,9 +202,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.should_save:
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            state = self._loader.state_dict() | self._position(step)
-            state |= {"shift": self._shift} if self._shift else {}
-            (folder / _STATE_FILE).write_text(json.dumps(state))
+            epoch, batch = self._loader._cursor.upcoming
+            state = self._loader.state_dict() | {"epoch": epoch, "step": batch}
+            state[_ACCUMULATION] = self.args.gradient_accumulation_steps
+            (folder / STATE_FILE).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial)
 
     @property
@@ -173,33 +215,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise UsageError(f"train_dataset is a {type(loader).__name__}. Give a loaders.Loader.")
         return loader
 
-    def _position(self, global_step: int) -> dict[str, int]:
-        """The place after so many updates. The Loader may be further on, in the next update."""
-        epoch, updates = divmod(global_step + self._shift, self._updates_per_epoch)
-        return {"epoch": epoch, "step": updates * self.args.gradient_accumulation_steps}
-
-    @property
-    def _updates_per_epoch(self) -> int:
-        return int(max(1, -(-len(self._loader) // self.args.gradient_accumulation_steps)))
-
     def _restore(self, checkpoint: Path) -> None:
-        try:
-            state = json.loads((checkpoint / _STATE_FILE).read_text())
-            updates = json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
-        except (OSError, ValueError) as error:
+        state, now = _saved_state(checkpoint), self.args.gradient_accumulation_steps
+        if state.get(_ACCUMULATION, now) != now:
             raise ShardcatError(
-                f"{checkpoint} has no loader state to resume from ({error}). Name a checkpoint of "
-                "this Trainer, or set ignore_data_skip=True to start the epoch afresh."
-            ) from error
-        self._loader.load_state_dict(state)
-        self._shift = state.get("shift", 0)
-        counted = self._position(updates)
-        if state | counted != state:
-            raise ShardcatError(
-                f"{checkpoint} is at batch {state['step']:,} of epoch {state['epoch']}, but the "
-                f"Trainer would go on from batch {counted['step']:,} of epoch {counted['epoch']}. "
-                "Resume with the same gradient_accumulation_steps."
+                f"{checkpoint} made an update of every {state[_ACCUMULATION]} batches, and this "
+                f"Trainer of every {now}. Resume with the same gradient_accumulation_steps, and "
+                "change the batch size with the Loader's set_batch_size."
             )
+        if self._loader._cursor.loaded != state:  # Else the user has, and may have moved on.
+            self._loader.load_state_dict(state)
+
+    def _restore_what_fits(self, checkpoint: Path) -> None:
+        """For `ignore_data_skip`, which keeps at most the epoch and the batch size."""
+        self._comes_from_elsewhere = False
+        with suppress(ShardcatError):
+            state = _saved_state(checkpoint)
+            self._comes_from_elsewhere = True
+            self._loader.load_state_dict(state)
+            self._comes_from_elsewhere = False
 
     def _used_columns(self, batch: Any, loader: Loader | None = None) -> Any:
         """Like the base class, drop columns that the model does not name, but not a collator's."""
@@ -211,3 +245,37 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         used = {*(self._signature_columns or ()), "is_padding"}
         used |= {*FLASH_KEYS} if self.model_accepts_loss_kwargs else set()
         return {name: column for name, column in batch.items() if name in used}
+
+
+def _saved_state(checkpoint: Path) -> Any:
+    try:
+        return json.loads((checkpoint / STATE_FILE).read_text())
+    except (OSError, ValueError) as error:
+        raise ShardcatError(
+            f"{checkpoint} has no loader state to resume from ({error}). Name a checkpoint of "
+            "this Trainer, or set ignore_data_skip=True to start the epoch afresh."
+        ) from error
+
+
+class _Sized:
+    """A loader as it was for an epoch of so many steps."""
+
+    def __init__(self, loader: Loader, steps: int) -> None:
+        self.dataset, self._steps = loader.dataset, steps
+
+    def __len__(self) -> int:
+        return self._steps
+
+
+class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, loader: Loader) -> None:
+        self._cursor = loader._cursor
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        cursor, options = self._cursor, self._cursor.refresh().options
+        state.epoch = cursor.epoch + cursor.step / cursor.steps_in_epoch
+        if args.max_steps <= 0 and (options.earlier_sizes or options.first_epoch):
+            warn_once(
+                "num_train_epochs plans the learning rate from one epoch's length, which this run "
+                "has changed. Give max_steps instead."
+            )

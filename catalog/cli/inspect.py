@@ -81,7 +81,7 @@ def diff(catalog: Catalog, a: str, b: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("manifest")
-@click.option("--state", metavar="FILE", required=True, help="A loader's state_dict(), as JSON.")
+@options.state
 @click.option("--step", type=int, metavar="N", help="List this step's rows. The first step is 0.")
 @click.option("--sample", type=int, metavar="ID", help="List the steps that have this sample_id.")
 @click.option("--world-size", default=1, show_default=True, metavar="N", help="The run's ranks.")

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from catalog.api import Catalog
+from loaders import storage
+from loaders.storage import paths
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -54,4 +56,30 @@ seed = click.option("--seed", default=0, show_default=True, help="For ties and r
 output = click.option("-o", "--output", metavar="OUT", help="The manifest to write.")
 reuse = click.option(
     "--reuse", is_flag=True, help="Keep OUT if this command made it from the same inputs."
+)
+state = click.option(
+    "--state",
+    metavar="FILE",
+    required=True,
+    help="A loader's state_dict() as JSON, or a Trainer's or Lightning's checkpoint.",
+)
+
+
+def _runs(context: click.Context, option: click.Parameter, values: list[str]) -> list[Any]:
+    """Either path may hold a `=`, as Lightning's `epoch=3.ckpt` does."""
+    pairs = []
+    for value in values:
+        cuts = [(value[:at], value[at + 1 :]) for at, sign in enumerate(value) if sign == "="]
+        if not cuts or not all(cuts[0]):
+            raise click.BadParameter(f"{value!r}. Give MANIFEST=STATE.")
+        pairs.append(next((c for c in cuts if storage.is_file(paths.absolute(c[0]))), cuts[0]))
+    return pairs
+
+
+after = click.option(
+    "--after",
+    metavar="MANIFEST=STATE",
+    multiple=True,
+    callback=_runs,
+    help="An earlier run. The rows that it saw least are taken first.",
 )

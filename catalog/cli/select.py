@@ -7,6 +7,7 @@ import click
 
 from catalog.api import Catalog
 from catalog.cli import options
+from catalog.cli.remaining import print_unseen
 from catalog.cli.terminal import print_table, say
 from catalog.export import KINDS
 from catalog.jobs.progress import log
@@ -48,6 +49,7 @@ _MOST_DOMAINS = 24
 )
 @click.option("--carry", metavar="COL", multiple=True, help="Put this column in the manifest.")
 @options.ref
+@options.after
 @options.seed
 @click.option("--print-sql", is_flag=True, help="Print a script for the stock DuckDB shell.")
 @options.output
@@ -83,6 +85,8 @@ def _print_selection(report: SelectReport, output: str, aside: bool) -> None:
         f"Wanted {report.wanted:,} {unit}, delivered {report.delivered:,}.",
         aside,
     )
+    if not aside:
+        print_unseen(", ".join(report.per), domains)
     if short and not report.per:
         log.warning("There are only %s %s to select from.", f"{short[0].available:,}", unit)
     elif short:
@@ -133,6 +137,7 @@ def _print_domains(report: SelectReport, domains: Sequence[DomainReport]) -> Non
     show_default=True,
     help="How many units, or until which component has been used up.",
 )
+@options.after
 @options.seed
 @options.output
 @options.reuse
@@ -167,6 +172,7 @@ def mix(catalog: Catalog, manifests: tuple[str, ...], output: str | None, **sett
         right=(1, 5),
     )
     say(f"{output}: {plural(report.rows, 'row')}{' (reused)' * report.reused}")
+    print_unseen("component", report.components)
 
 
 @click.command()

@@ -18,7 +18,7 @@ from catalog.query.tie_break import identity_order, with_tie_break
 from loaders import formats
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
-from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, SOURCE, Origin
+from loaders.manifest.header import HIDDEN, LENGTH, OFFSET, PASS, ROUND, SOURCE, Origin
 from loaders.manifest.writer import write_manifest
 from loaders.storage import paths
 
@@ -131,7 +131,7 @@ def _columns(connection: Connection, query: str, datasets: dict[str, Dataset]) -
     for name in names:
         if lowered.count(name.lower()) > 1:
             raise ShardcatError(f"The query has two columns named {name!r}. Rename one with AS.")
-        if name.lower() == "rowid" or (name.startswith(HIDDEN) and name != PASS):
+        if name.lower() == "rowid" or (name.startswith(HIDDEN) and name not in (PASS, ROUND)):
             raise ShardcatError(
                 f"A manifest keeps the name {name!r} for itself. Rename it with AS."
             )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from catalog.db.types import index_type
 from catalog.jobs.progress import log
 from catalog.query.attach import translated_table
 from catalog.query.run import explained
+from catalog.query.runs import Run, records_of
 from catalog.query.to_manifest import (
     CHOSEN,
     ManifestReport,
@@ -25,7 +27,9 @@ from catalog.query.to_manifest import (
     report_of,
     this_command,
 )
+from catalog.select.mix_after import Unseen, takings
 from catalog.select.passes import drawn, starts
+from catalog.select.seen import Seen
 from loaders.arrays.columns import Array
 from loaders.arrays.widen import has_big_integers, widen_all
 from loaders.errors import ShardcatError, UsageError, listed
@@ -48,12 +52,15 @@ class ComponentReport:
     available: int
     delivered: int
     rows: int
+    unseen_rows: int | None = None
+    """With --after: what the earlier runs had left of it."""
+    unseen_tokens: int | None = None
 
 
 @dataclass(frozen=True)
 class MixReport(ManifestReport):
     unit: str = "rows"
-    components: list[ComponentReport] = field(default_factory=list)
+    components: list[ComponentReport] = field(default_factory=list, hash=False)
 
 
 def mix(
@@ -65,40 +72,56 @@ def mix(
     size: int | str,
     seed: int,
     digest: str,
+    runs: Sequence[Run],
 ) -> MixReport:
     if unit not in ("rows", "tokens"):
         raise UsageError(f"--unit is {unit!r}. Choose rows or tokens.")
     if size not in ("longest", "shortest") and not (size := parse_count(size, "--size")):
         raise UsageError("--size is 0. Give a count, longest or shortest.")
     inputs, weights = _open(given)
-    names, by_rows = _names(inputs), unit == "rows"
+    names, by_rows, after = _names(inputs), unit == "rows", records_of(runs, output)
+    keys = [key_from("mix", seed, name) for name in names]
     with explained(datasets):
         columns, tables, queries = _inputs(connection, inputs, need_tokens=not by_rows)
         totals = [
             len(m) if by_rows else _tokens(connection, m, query)
             for m, query in zip(inputs, queries, strict=True)
         ]
-        wanted = amounts(weights, totals, size, by_rows)
-        for at, (table, query) in enumerate(zip(tables, queries, strict=True)):
-            sizes = None if by_rows else _sizes(connection, query, len(table))
-            key = key_from("mix", seed, names[at])
-            _register(connection, at, table, *_starts(table, sizes, wanted[at] % totals[at], key))
+
+        def sizes_of(at: int) -> Array | None:
+            return None if by_rows else _sizes(connection, queries[at], len(tables[at]))
+
+        if runs:
+            seen = Seen(connection, runs)
+            parts = [Unseen(seen, table, sizes_of(at)) for at, table in enumerate(tables)]
+            wanted = amounts(weights, [part.first_pass for part in parts], size, by_rows, False)
+            more = takings(connection, parts, weights, wanted, keys)
+            left = [part.counts() for part in parts]
+        else:
+            wanted, more, left = amounts(weights, totals, size, by_rows), {}, [{} for _ in names]
+            for at, table in enumerate(tables):
+                found = _starts(table, sizes_of(at), wanted[at] % totals[at], keys[at])
+                _register(connection, at, table, *found)
     rows = (
         f"({at}, {literal(names[at])}, '{float(weights[at])!r}'::DOUBLE, {totals[at]}::BIGINT, "
         f"{wanted[at] // totals[at]}, '{phase!r}'::DOUBLE)"
         for at, phase in enumerate(phases(weights))
     )
     sql = script(
-        "mix",
+        "mix_after" if runs else "mix",
         shares=", ".join(rows),
         inputs="\nUNION ALL\n".join(queries),
         columns=", ".join(f"r.{quoted(name)}" for name in columns),
         names=", ".join(map(literal, names)),
         size="1" if by_rows else "tokens",
+        **more,
     )
-    planned = list(zip(names, map(float, weights), wanted, totals, strict=True))
-    facts = [{"name": n, "weight": w, "wanted": a, "available": t} for n, w, a, t in planned]
-    origin = Origin(this_command(), sql, {"unit": unit, "components": facts}, digest)
+    planned = zip(names, map(float, weights), wanted, totals, left, strict=True)
+    facts: list[dict[str, Any]] = [
+        {"name": n, "weight": w, "wanted": a, "available": t, **rest}
+        for n, w, a, t, rest in planned
+    ]
+    origin = Origin(this_command(), sql, {"unit": unit, "components": facts}, digest, after)
     refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
     written = query_to_manifest(connection, datasets, sql, output, origin, refs, total_order=True)
     if "stage" in columns:
@@ -107,8 +130,9 @@ def mix(
     counts = connection.sql(
         f"SELECT component::VARCHAR, {amount}, count(*) FROM {CHOSEN} GROUP BY 1"
     )
-    got = {name: counted for name, *counted in counts.fetchall()}
-    reports = [ComponentReport(*plan, *got.get(plan[0], (0, 0))) for plan in planned]
+    got = {name: {"delivered": total, "rows": count} for name, total, count in counts.fetchall()}
+    nothing = {"delivered": 0, "rows": 0}
+    reports = [ComponentReport(**plan, **got.get(plan["name"], nothing)) for plan in facts]
     return MixReport(**vars(written), unit=unit, components=reports)
 
 
@@ -266,7 +290,11 @@ def phases(weights: Sequence[Fraction]) -> list[float]:
 
 
 def amounts(
-    weights: Sequence[Fraction], totals: Sequence[int], size: int | str, by_rows: bool
+    weights: Sequence[Fraction],
+    totals: Sequence[int],
+    size: int | str,
+    by_rows: bool,
+    in_cycles: bool = True,
 ) -> list[int]:
     """The rows or tokens to take from each component. `size` is a count, longest or shortest."""
     if isinstance(size, int):
@@ -277,7 +305,7 @@ def amounts(
     ticks = choose(total / weight for total, weight in zip(totals, weights, strict=True))
     if not by_rows:
         return [round(ticks * weight) for weight in weights]
-    if ticks >= 1 and all(weight.denominator == 1 for weight in weights):
+    if in_cycles and ticks >= 1 and all(weight.denominator == 1 for weight in weights):
         ticks = Fraction(math.floor(ticks))  # Whole cycles only, so that the ratio is exact.
     return _rows_by(ticks, weights, phases(weights))
 

@@ -1,11 +1,12 @@
-"""Which rows a mix's partial pass takes, and where each starts. Nothing here does I/O.
+"""Which rows a mix's passes take, and where each starts. Nothing here does I/O.
 
 In SQL these are window functions, which sort every row, and slow down sharply once they spill.
 """
 
 import numpy as np
 
-from loaders.arrays.columns import Array
+from loaders.arrays.codes import ranks_among_equals
+from loaders.arrays.columns import Array, Ints
 from loaders.order.permutation import subkeys
 
 _CHUNK_ROWS = 1 << 20
@@ -37,3 +38,36 @@ def drawn(sizes: Array, budget: int, key: int) -> Array:
     places = places[np.argsort(subkeys(key, places), kind="stable")]
     is_drawn[places] = held[:edge].sum() + starts(sizes[places]) < budget
     return is_drawn
+
+
+def levels(ids: Ints, seen: Array) -> Array:
+    """How often each row has come. A sample that is listed twice shares its count between them."""
+    if (np.diff(ids) > 0).all() or not len(at := np.flatnonzero(seen)):
+        return seen
+    _, samples, copies = np.unique(ids[at], return_inverse=True, return_counts=True)
+    shared = seen.copy()
+    shared[at] = (seen[at] + ranks_among_equals(samples)) // copies[samples]
+    return shared
+
+
+def least_seen(times: Array, sizes: Array, wanted: int, key: int) -> tuple[Array, Array]:
+    """The places of the rows to take, in order, and how often each has come before.
+
+    A pass takes the rows that have come least, which are then level with the next.
+    """
+    places, passes = [np.zeros(0, np.int64)], [np.zeros(0, np.uint32)]
+    distinct = np.unique(times).tolist()
+    for level, higher in zip(distinct, [*distinct[1:], None], strict=True):
+        rows = np.flatnonzero(times <= level)
+        if not (total := sizes[rows].sum()):
+            continue
+        is_last = higher is None or wanted < (higher - level) * total
+        count = int(wanted // total if is_last else higher - level)
+        places.append(np.tile(rows, count))
+        passes.append(np.repeat(np.arange(level, level + count, dtype=np.uint32), len(rows)))
+        wanted -= count * total
+        if is_last:
+            places.append(some := rows[drawn(sizes[rows], wanted, key)])
+            passes.append(np.full(len(some), level + count, np.uint32))
+            break
+    return np.concatenate(places), np.concatenate(passes)

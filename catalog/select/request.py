@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from catalog.jobs.progress import log
+from catalog.query.runs import Run
 from loaders.errors import UsageError
 
 SHORTFALLS = ("redistribute", "keep", "repeat", "error")
@@ -38,6 +39,7 @@ class Selection:
     weights: Weights | None
     shortfall: str
     hold_out_shards: int
+    after: Sequence[Run] = ()
 
     def __post_init__(self) -> None:
         if [self.tokens, self.rows, self.max_per].count(None) != 2:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from catalog.db.sqltext import literal, quoted, script
 from catalog.query.attach import attach, is_manifest
 from catalog.query.reuse import Command
 from catalog.query.run import explained, last_statement, namesake, refuse_namesakes
+from catalog.query.runs import records_of
 from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of, this_command
 from catalog.select.request import Selection
 from catalog.select.script import Script, Source, held_out_query, make_script
+from catalog.select.seen import Seen
 from loaders import storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
@@ -36,6 +38,9 @@ class DomainReport:
     rows: int
     distinct_rows: int
     most_copies: int
+    unseen_rows: int | None = None
+    """With --after: what the earlier runs had left of it."""
+    unseen_tokens: int | None = None
 
     @property
     def short(self) -> bool:
@@ -51,8 +56,8 @@ class SelectReport(ManifestReport):
     unit: str = "rows"
     wanted: int = 0
     delivered: int = 0
-    per: list[str] = field(default_factory=list)
-    domains: list[DomainReport] = field(default_factory=list)
+    per: list[str] = field(default_factory=list, hash=False)
+    domains: list[DomainReport] = field(default_factory=list, hash=False)
     no_score: int = 0
     """Rows left out for a NULL or NaN score."""
     no_tokens: int = 0
@@ -66,6 +71,9 @@ def select(
     output: str | os.PathLike[str],
     inputs: str,
 ) -> SelectReport:
+    after = records_of(request.after, output)
+    if request.after:
+        Seen(connection, request.after).store(connection, "_seen")
     with explained(datasets):
         source, refs = _source(connection, datasets, request)
         steps = make_script(connection, request, source, for_shell=False)
@@ -75,8 +83,14 @@ def select(
         _check_supply(connection, request, steps, no_score, no_tokens)
         connection.execute(steps.pick)
         texts = ", ".join(f"k{at}::VARCHAR" for at in range(len(steps.per)))
-        report = connection.sql(script("select/report", texts=texts, size=request.size))
-        domains = [DomainReport(*row) for row in report.fetchall()]
+        report = script("select/report", texts=texts, picked=steps.picked, size=request.size)
+        rows = connection.sql(report).fetchall()
+        if request.after:
+            unseen = connection.sql(steps.unseen).fetchall()
+            rows = [(*row, *left[:2]) for row, left in zip(rows, unseen, strict=True)]
+            if any(has_both for *_, has_both in unseen):
+                steps = replace(steps, result=steps.in_rounds)
+        domains = [DomainReport(*row) for row in rows]
     facts: dict[str, Any] = {
         "unit": request.unit,
         "wanted": sum(d.wanted for d in domains) if request.max_per else request.total,
@@ -86,7 +100,7 @@ def select(
         "no_tokens": no_tokens,
     }
     origin = Origin(
-        this_command(), steps.text, facts | {"domains": list(map(asdict, domains))}, inputs
+        this_command(), steps.text, facts | {"domains": list(map(asdict, domains))}, inputs, after
     )
     held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(request)).fetchall()]
     written = query_to_manifest(
@@ -115,11 +129,13 @@ def selection_script(
     tables: Mapping[str, object],
 ) -> str:
     """A script for the stock shell. The files of --with and --from are written into it."""
+    if request.after:
+        Seen(connection, request.after).store(connection, "_seen")
     with explained(datasets):
         source, _ = _source(connection, datasets, request)
         steps = make_script(connection, request, source, for_shell=True)
         names = [*tables, *(["_from"] if _is_manifest(request, datasets) else [])]
-        copies = [_as_sql(connection, name) for name in names]
+        copies = [_as_sql(connection, name) for name in names + ["_seen"] * bool(request.after)]
     return "\n".join([*copies, steps.text])
 
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from catalog.db.connection import Connection
 from catalog.db.sqltext import is_numeric, literal, quoted, script
@@ -56,6 +56,12 @@ class Script:
     pick: str
     result: str
     per: list[str]
+    picked: str = "_picked"
+    """The chosen rows, with their domain's `id`."""
+    unseen: str = ""
+    """With --after: a query for the report."""
+    in_rounds: str = ""
+    """With --after: takes the place of `result`, if some domain runs out of unseen rows."""
 
     @property
     def text(self) -> str:
@@ -69,14 +75,10 @@ def make_script(
     per = list(request.per) or ([] if request.weights is None else ["domain"])
     terms = [_term(item, columns, "--per") for item in per] or ["0"]
     names = [f"k{at}" for at in range(len(terms))]
-    spelled = {
-        "keys": ", ".join(names),
-        "domain_keys": ", ".join(f"d.{name}" for name in names),
-        "either_keys": ", ".join(f"coalesce(r.{name}, d.{name})" for name in names),
-        "named_keys": ", ".join(f"coalesce(r.{name}, d.{name}) AS {name}" for name in names),
-        "same_keys": " AND ".join(f"r.{name} IS NOT DISTINCT FROM d.{name}" for name in names),
-        "seed": str(request.seed),
-    }
+    spelled = _spelled(names, request.seed)
+    # With --after, rows are picked as if each count of times seen were a domain of its own.
+    finer = _spelled([*names, "seen"], request.seed) if request.after else spelled
+    budgets = "_budgets_by_seen" if request.after else "_budgets"
     carried = _carried(request, columns)
     # `Pack` plans from it, since a dataset's own `tokens` may be another tokenizer's count.
     if "input_ids_length" in columns.keys() - set(carried) and _exists(
@@ -109,7 +111,10 @@ def make_script(
         steps.append(script("select/2_rescore", name=name, input=ranked, **parts, **spelled))
         ranked = name
     final = _final_score(connection, request, same_rows)
-    steps.append(script("select/3_histogram", input=ranked, score=final, **spelled))
+    if request.after:
+        joined = "LEFT JOIN _seen s USING (sample_id)"
+        ranked = f"(SELECT r.*, coalesce(s.seen, 0) AS seen FROM {ranked} r {joined})"
+    steps.append(script("select/3_histogram", input=ranked, score=final, **finer))
     shortfall, wanted = request.shortfall, f"_round_half_even({request.total} * share)"
     if request.max_per:
         shortfall, wanted = "keep", f"least({request.total}, available)"
@@ -118,10 +123,12 @@ def make_script(
     amounts = {"total": request.total, "wanted": wanted, "budget": _BUDGETS[shortfall]}
     shares = _shares(connection, request, per, spelled["keys"])
     steps.append(script("select/4_budgets", shares=shares, **amounts, **spelled))
-    pick = [script("select/5_edges", **spelled)]
+    if request.after:
+        steps.append(script("select/4b_after", repeats=str(shortfall == "repeat"), **spelled))
+    pick = [script("select/5_edges", budgets=budgets, **finer)]
     for at in range(_NARROWINGS):
         tables = {"before": f"_edges_{at}", "after": f"_edges_{at + 1}"}
-        pick.append(script("select/6_narrow", most=_QUICK_TO_SORT, **tables, **spelled))
+        pick.append(script("select/6_narrow", most=_QUICK_TO_SORT, **tables, **finer))
     extras = "".join(f", r.c{at}" for at in range(len(carried)))
     pick.append(
         script(
@@ -129,7 +136,8 @@ def make_script(
             edges=f"_edges_{_NARROWINGS}",
             extras=extras,
             size=request.size,
-            **spelled,
+            budgets=budgets,
+            **finer,
         )
     )
     counted = request.tokens or _exists(connection, "_matches", "tokens IS NOT NULL")
@@ -140,7 +148,27 @@ def make_script(
         rows = "(SELECT *, unnest(range(copies)) AS _pass FROM _picked) ORDER BY _pass"
     setup = "\n".join([*source.statements, matches, pool])
     result = f"SELECT {', '.join(shown)} FROM {rows};\n"
-    return Script(setup, "\n".join(steps), "\n".join(pick), result, per)
+    whole = Script(setup, "\n".join(steps), "\n".join(pick), result, per)
+    if not request.after:
+        return whole
+    return replace(
+        whole,
+        picked=f"(SELECT p.* REPLACE (domain_id AS id) FROM _picked p JOIN {budgets} USING (id))",
+        unseen=script("select/unseen", **spelled),
+        in_rounds=script("select/8_rounds", shown=", ".join(shown), size=request.size),
+    )
+
+
+def _spelled(names: list[str], seed: int) -> dict[str, str]:
+    """The keys of a domain, in each way that the steps spell them."""
+    return {
+        "keys": ", ".join(names),
+        "domain_keys": ", ".join(f"d.{name}" for name in names),
+        "either_keys": ", ".join(f"coalesce(r.{name}, d.{name})" for name in names),
+        "named_keys": ", ".join(f"coalesce(r.{name}, d.{name}) AS {name}" for name in names),
+        "same_keys": " AND ".join(f"r.{name} IS NOT DISTINCT FROM d.{name}" for name in names),
+        "seed": str(seed),
+    }
 
 
 def _expression(item: str, columns: dict[str, str]) -> str:

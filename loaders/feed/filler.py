@@ -21,7 +21,7 @@ _PATIENCE_FOR_RANKS = 30.0  # Another rank may be a slow step behind.
 
 class Filler:
     def __init__(self, rows: ManifestReader, plan: Plan, rank: int, ranks: int) -> None:
-        self._holdings, self._per_epoch = rows.context.holdings, plan.steps
+        self._holdings, self._plan = rows.context.holdings, plan
         self._schedule = schedule = Schedule(rows, plan, rank, ranks)
         self._patience = _PATIENCE_FOR_RANKS if len(schedule.here) > 1 else _PATIENCE_SECONDS
         if plan.options.shuffle is True:
@@ -61,8 +61,8 @@ class Filler:
             yield step
             yield from steps
             return
-        at = start = step.epoch * self._per_epoch + step.number
-        end = math.inf if endless else (step.epoch + 1) * self._per_epoch
+        at = start = self._plan.steps_before(step.epoch) + step.number
+        end = math.inf if endless else self._plan.steps_before(step.epoch + 1)
         current = Fill(self._holdings, partial(self._schedule.everything, at, end))
         previous = upcoming = None
         try:

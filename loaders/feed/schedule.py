@@ -64,12 +64,12 @@ class Schedule:
     def stretch(self, first: int, attempt: int, go_on: GoOn) -> Work:
         """The first rank to get here cuts it for all. A second `attempt` is smaller."""
         holdings, cache, plan = self._holdings, self._holdings.cache, self._plan
-        epoch, number = divmod(first, plan.steps)
-        room = self._room(cache.limit // 2, ())
+        epoch, number = plan.place_of(first)
+        room, in_epoch = self._room(cache.limit // 2, ()), plan.steps_in(epoch)
 
         def cut() -> Iterator[pa.RecordBatch]:
             reads = partial(self._reads, epoch, number, go_on)
-            cutter = Cutter(holdings, reads, plan.steps, self._at_hand.get(first))
+            cutter = Cutter(holdings, reads, in_epoch, self._at_hand.get(first))
             share = SHARE if room > 0.99 * cache.limit else _SHARE_IN_COMPANY
             half = share * room / 2 ** max(attempt - 1, 0)
             if stretch := cutter.cut(half, 2 * half):
@@ -81,7 +81,7 @@ class Schedule:
         stretch = Stretch.of(batches[0]) if batches else None
         if stretch is None:
             self._note(None, epoch)
-            return Work([], [], UNCACHED, first + min(_UNCACHED_STEPS, plan.steps - number))
+            return Work([], [], UNCACHED, first + min(_UNCACHED_STEPS, in_epoch - number))
         order: list[tuple[int, Entry]] = []
         for copy, first_use in zip(holdings.active, stretch.first_use, strict=True):
             copy.forget()
@@ -138,7 +138,7 @@ class Schedule:
         layouts = list(map(self._holdings.whole, self._holdings.active))
         left = [set(range(len(layout))) for layout in layouts]
         while first < end and any(left):
-            epoch, number = divmod(first, self._plan.steps)
+            epoch, number = self._plan.place_of(first)
             reads, step = self._reads(epoch, number, go_on), first
             for found in reads.take_while(lambda _: True):
                 order: list[tuple[int, Entry]] = []
@@ -150,7 +150,7 @@ class Schedule:
                 if not any(left):
                     return
                 yield (step := first + reads.done), None
-            first = (epoch + 1) * self._plan.steps
+            first = self._plan.steps_before(epoch + 1)
 
     def _in_turn(self, order: list[tuple[int, Entry]]) -> Iterator[tuple[int, Entry]]:
         """By step. Among one step's entries each rank starts elsewhere, so they share the work."""

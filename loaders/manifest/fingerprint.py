@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from loaders.arrays.columns import Array, Ints, is_bytes, is_list, is_number, is_text
-from loaders.manifest.header import HIDDEN, ROW_MASK, SOURCE, shard_positions
+from loaders.manifest.header import HIDDEN, PASS, ROUND, ROW_MASK, SOURCE, shard_positions
 
 
 def ids_in(column: pa.Array) -> Ints:
@@ -40,7 +40,9 @@ class Fingerprint:
                 ids = ids_in(array)
                 keys = self._keys[self._positions[ids >> 32]]
                 self._feed((name, "samples"), keys + (ids & ROW_MASK).astype(np.uint64))
-            elif name == SOURCE or not (name.startswith(HIDDEN) or name == "shard_id"):
+            elif name in (SOURCE, PASS, ROUND) or not (
+                name.startswith(HIDDEN) or name == "shard_id"
+            ):
                 self._add_values((name,), array)
 
     def _add_values(self, path: tuple[str, ...], array: pa.Array) -> None:

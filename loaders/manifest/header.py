@@ -21,6 +21,9 @@ VERSION_KEY = b"shardcat.manifest"
 HIDDEN = "@"
 OFFSET, LENGTH, SOURCE, PASS = "@offset", "@length", "@source", "@pass"
 STRATUM, RANK, SIZE, MEMBER = "@stratum", "@rank", "@size", "@member"
+ROUND = "@round"
+"""It rises at each position where a component has no row left that earlier runs did not see.
+Batching rules keep rounds in order, as they do stages."""
 
 LABELS = ("dataset", "source", "shard")
 """Columns that every manifest can give, carried or not."""
@@ -87,6 +90,22 @@ class Inventory:
 
 
 @dataclass(frozen=True)
+class EarlierRun:
+    """A loader state whose rows counted as seen when a manifest was made."""
+
+    manifest: str
+    relative: str
+    """The same file, from the folder of the manifest that records it."""
+    state: dict[str, Any]
+    epoch: int
+    """Of the state's next step."""
+    key: str
+    """The same for all states of one run."""
+    is_followed: bool
+    """False if it only came before another of the runs."""
+
+
+@dataclass(frozen=True)
 class Origin:
     """How a manifest was made."""
 
@@ -95,6 +114,7 @@ class Origin:
     report: dict[str, Any] = field(default_factory=dict)
     inputs: str = ""
     """With --reuse: a digest of the command's options and of all that it read."""
+    after: list[EarlierRun] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

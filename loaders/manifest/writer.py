@@ -18,6 +18,7 @@ from loaders.manifest.checksums import add_checksums
 from loaders.manifest.fingerprint import Fingerprint
 from loaders.manifest.header import (
     PASS,
+    ROUND,
     ROW_MASK,
     SOURCE,
     Header,
@@ -41,7 +42,8 @@ def write_manifest(
     """Publish the rows at `path`, or leave what is there untouched. Gives rows and fingerprint.
 
     Batches start with an int64 `sample_id`. They may have `@offset` and `@length`, `@source` as
-    text, and `@pass`. `refs` names their columns of sample ids; `held_out` lists shard ids.
+    text, `@pass` and `@round`. `refs` names their columns of sample ids, and `held_out` lists
+    shard ids.
     """
     target = paths.absolute(path)
     _check_replaceable(target)
@@ -104,10 +106,11 @@ class _Tally:
             )
         if SOURCE in columns:
             columns[SOURCE] = pa.array(self._sources.add(columns[SOURCE]).astype(np.int32))
-        if columns.keys() & set(strata.KEYS):
+        if columns.keys() & {*strata.KEYS, ROUND}:
             self.strata = self.strata or strata.StrataIndex()
             columns |= self.strata.reserve(batch)
-        columns.pop(PASS, None)
+        if ROUND not in columns:  # With it, passes count earlier runs too, and must be hashed.
+            columns.pop(PASS, None)
         self._fingerprint.add(stored := pa.record_batch(columns))
         return stored
 

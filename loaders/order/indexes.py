@@ -17,8 +17,9 @@ from loaders.arrays.columns import Array, Ints, as_list, is_number
 from loaders.errors import ShardcatError
 from loaders.manifest.checksums import DamagedManifestError
 from loaders.manifest.file import Manifest
-from loaders.manifest.header import LABELS, MEMBER, RANK, SIZE, STRATUM
+from loaders.manifest.header import LABELS, MEMBER, RANK, ROUND, SIZE, STRATUM
 from loaders.order import tally
+from loaders.order.permutation import permute, subkeys
 from loaders.order.tally import Tally
 from loaders.storage.cache import Cache
 
@@ -36,6 +37,8 @@ class Strata(Protocol):
 
     def members(self, slots: Ints) -> Ints: ...
 
+
+class ListedStrata(Strata, Protocol):
     def runs(self) -> tuple[Array, Array]:
         """The first slot of each shard's rows within a stratum, and that of the stratum."""
 
@@ -93,7 +96,7 @@ class Groups:
         return places if self.listed is None else self.listed[places].astype(np.int64)
 
 
-def strata_index(manifest: Manifest, column: str | None, by_shard: bool = False) -> Strata:
+def strata_index(manifest: Manifest, column: str | None, by_shard: bool = False) -> ListedStrata:
     """The manifest's strata: split by the groups of `column`, with each shard's rows together."""
     in_place = manifest.header.in_shard_order and STRATUM not in manifest.schema.names
     if column is None and (in_place or not by_shard):
@@ -149,7 +152,12 @@ def codes_of(manifest: Manifest, column: str, positions: Ints) -> Ints:
 
 
 def lengths_of(
-    manifest: Manifest, positions: Ints, column: str, rule: str, exact: bool = False
+    manifest: Manifest,
+    positions: Ints,
+    column: str,
+    rule: str,
+    exact: bool = False,
+    what: str = "a count",
 ) -> Array:
     """As integers, unless they are to be `exact`."""
     _require(manifest, column, rule)
@@ -161,7 +169,7 @@ def lengths_of(
         or (exact and not np.isfinite(values).all())
     ):
         raise ShardcatError(
-            f"{rule} needs a count in every row of {column!r} in {manifest.path}. "
+            f"{rule} needs {what} in every row of {column!r} in {manifest.path}. "
             f"Select only rows WHERE {column} >= 0."
         )
     return values if exact else values.astype(np.int64)
@@ -185,15 +193,28 @@ def _chunks(manifest: Manifest) -> Iterator[tuple[slice, pa.RecordBatch]]:
 
 
 def stage_runs(manifest: Manifest) -> Iterator[tuple[pa.RecordBatch, Ints, Ints]]:
-    """Each chunk, its positions, and for each of those the number of its run of one stage."""
+    """Each chunk, its positions, and for each of those a number that orders its stage and round."""
     stages, last_stage, last_run = Numbering(), 0, 0
     for rows, chunk in _chunks(manifest):
-        runs = np.zeros(chunk.num_rows, np.int64)
+        runs, positions = np.zeros(chunk.num_rows, np.int64), np.arange(rows.start, rows.stop)
         if "stage" in manifest.carried:
             stage = stages.add(chunk["stage"])
             runs = last_run + np.cumsum(np.diff(stage, prepend=last_stage) != 0)
             last_stage, last_run = stage[-1], runs[-1]
-        yield chunk, np.arange(rows.start, rows.stop), runs
+        if ROUND in manifest.schema.names:
+            runs = _with_rounds(manifest, positions, runs)
+        yield chunk, positions, runs
+
+
+def _with_rounds(manifest: Manifest, positions: Ints, runs: Ints) -> Ints:
+    """Rounds belong to places. A row gets that of a random place of its stratum, or a large
+    component's first shards would all come in the first round.
+    """
+    if not (last := int(manifest.numbers(np.array([len(manifest) - 1]), ROUND)[0])):
+        return runs
+    starts, ranks, sizes = (strata := _AsWritten(manifest)).locate(positions)
+    places = strata.members(starts + permute(ranks, sizes, subkeys(0, starts)))
+    return runs * (last + 1) + manifest.numbers(places, ROUND)
 
 
 def _groups(manifest: Manifest, column: str) -> Tally:

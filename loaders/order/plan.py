@@ -5,14 +5,16 @@ Nothing here knows of workers. Ranks only take slices.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loaders.arrays.columns import Ints
+from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.order.permutation import key_from
 from loaders.order.rules import Options, batcher_for
+from loaders.order.seams import Batcher
 from loaders.order.token_stream import Documents
 
 _ROWS_AT_ONCE = 1 << 15
@@ -37,25 +39,102 @@ class Step:
     """What the cache holds for it, if that is not the whole manifest."""
 
 
+class _Part(NamedTuple):
+    """The steps of an epoch that have one global batch size."""
+
+    first: int
+    size: int
+    batcher: Batcher
+
+
 class Plan:
     """The batching rule gives each step a span of rows or sequences, and ranks split it evenly."""
 
-    def __init__(self, manifest: Manifest, options: Options) -> None:
+    def __init__(self, manifest: Manifest, options: Options, earlier: "Plan | None" = None) -> None:
+        """`earlier` differs only in its batch sizes, and lends what it has worked out."""
         self.manifest, self.options = manifest, options
-        self._batcher = batcher = batcher_for(manifest, options)
-        self.steps, self.smallest_batch = batcher.steps, batcher.smallest_batch
+        self._batchers: dict[object, Batcher] = earlier._batchers if earlier else {}
+        self._epochs: dict[int, list[_Part]] = {}
+        self._latest = self._whole(options.global_batch_size)
+        self._steady_from = max([options.first_epoch, *(e + 1 for e, *_ in options.earlier_sizes)])
+        """From this epoch on, all have the same steps."""
+
+    @property
+    def smallest_batch(self) -> int:
+        """At the latest size."""
+        last = self._parts(self._steady_from - 1)[-1].batcher
+        return min(self._latest.smallest_batch, last.smallest_batch)
+
+    def steps_at(self, size: int) -> int:
+        """In an epoch that has this global batch size throughout."""
+        return self._whole(size).steps
+
+    def steps_in(self, epoch: int) -> int:
+        first, _, batcher = self._parts(epoch)[-1]
+        return first + batcher.steps
+
+    def steps_before(self, epoch: int) -> int:
+        """From the run's start."""
+        changing = range(self.options.first_epoch, min(epoch, self._steady_from))
+        steady = max(epoch - self._steady_from, 0)
+        return sum(map(self.steps_in, changing)) + steady * self._latest.steps
+
+    def place_of(self, step: int) -> tuple[int, int]:
+        """The epoch of a step that is counted from the run's start, and its number there."""
+        for epoch in range(self.options.first_epoch, self._steady_from):
+            if step < self.steps_in(epoch):
+                return epoch, step
+            step -= self.steps_in(epoch)
+        return self._steady_from + step // self._latest.steps, step % self._latest.steps
+
+    def size_at(self, epoch: int, step: int) -> int:
+        return next(part.size for part in reversed(self._parts(epoch)) if part.first <= step)
+
+    def _whole(self, size: int) -> Batcher:
+        if size not in self._batchers:
+            self._batchers[size] = batcher_for(self.manifest, self.options, size)
+        return self._batchers[size]
+
+    def _parts(self, epoch: int) -> list[_Part]:
+        if epoch >= self._steady_from:
+            return [_Part(0, self.options.global_batch_size, self._latest)]
+        if epoch not in self._epochs:
+            sizes = {0: self.options.sizes[0]}
+            changes = zip(self.options.earlier_sizes, self.options.sizes[1:], strict=True)
+            sizes |= {step if at == epoch else 0: n for (at, step, _), n in changes if at <= epoch}
+            parts = [_Part(0, sizes[0], self._whole(sizes.pop(0)))]
+            for step, size in sizes.items():
+                first, _, batcher = parts[-1]
+                if step - first > batcher.steps:
+                    raise ShardcatError(
+                        f"The loader state changes size at step {step:,} of an epoch of only "
+                        f"{first + batcher.steps:,}. Pass what state_dict() returned."
+                    )
+                if (key := (batcher, epoch, step - first, size)) not in self._batchers:
+                    self._batchers[key] = batcher.resized(*key[1:])
+                parts.append(_Part(step, size, self._batchers[key]))
+            self._epochs[epoch] = parts
+        return self._epochs[epoch]
 
     def walk(self, epoch: int, first: int, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
         """A rank's steps from `first` to the end of the epoch."""
-        stride = max(1, _ROWS_AT_ONCE * ranks // self.options.global_batch_size)
-        for start in range(first, self.steps, stride):
-            numbers = np.arange(start, min(start + stride, self.steps))
-            starts, counts, groups = self._batcher.spans(epoch, numbers)
+        parts = self._parts(epoch)
+        ends = [*(part.first for part in parts[1:]), self.steps_in(epoch)]
+        for part, end in zip(parts, ends, strict=True):
+            yield from self._walk(part, epoch, max(first, part.first), end, rank, ranks)
+
+    def _walk(
+        self, part: _Part, epoch: int, first: int, end: int, rank: int, ranks: int
+    ) -> Iterator[Step]:
+        stride = max(1, _ROWS_AT_ONCE * ranks // part.size)
+        for start in range(first, end, stride):
+            numbers = np.arange(start, min(start + stride, end))
+            starts, counts, groups = part.batcher.spans(epoch, numbers - part.first)
             each, more = np.divmod(counts, ranks)
             lengths = each + (rank < more)
             padding = lengths == 0
             starts = starts + np.where(padding, rank % counts, rank * each + np.minimum(rank, more))
-            rows = self._batcher.rows(epoch, starts, np.maximum(lengths, 1))
+            rows = part.batcher.rows(epoch, starts, np.maximum(lengths, 1))
             for number, (positions, documents), is_padding, group in zip(
                 numbers.tolist(), rows, padding.tolist(), groups.tolist(), strict=True
             ):
@@ -63,7 +142,7 @@ class Plan:
 
     def substitute(self, epoch: int, position: int, attempt: int) -> int:
         """A random position of the same group, stage and component."""
-        strata = self._batcher.shuffler.strata
+        strata = self._latest.shuffler.strata
         starts, _, sizes = strata.locate(np.array([position]))
         draw = key_from(key_from(self.options.seed, epoch, "substitute"), position, attempt)
         return int(strata.members(starts + draw % int(sizes[0]))[0])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
@@ -21,20 +21,32 @@ from loaders.order.shuffles.full import FullShuffler
 from loaders.order.shuffles.shards import Shards, ShardShuffler
 from loaders.order.shuffles.stream import Stream, StreamShuffler, check_lanes
 from loaders.order.shuffles.unshuffled import Unshuffled
+from loaders.order.shuffles.weighted import Weighted, WeightedShuffler
 
 # Users' pickles name the rules by this module.
-__all__ = ["Blocks", "Budget", "ByLength", "GroupBy", "Pack", "Shards", "Stream", "SubBatches"]
+__all__ = [
+    "Blocks",
+    "Budget",
+    "ByLength",
+    "GroupBy",
+    "Pack",
+    "Shards",
+    "Stream",
+    "SubBatches",
+    "Weighted",
+]
 
 VERSION = 2
 """Of everything that decides the order. A saved state is exact only under its own version."""
 
-Shuffle: TypeAlias = bool | Shards | Blocks | Stream
+Shuffle: TypeAlias = bool | Shards | Blocks | Stream | Weighted
 _SHUFFLERS: dict[object, Callable[[Any, Inputs, Groups], Shuffler]] = {
     True: FullShuffler,
     False: Unshuffled,
     Shards: ShardShuffler,
     Blocks: BlockShuffler,
     Stream: StreamShuffler,
+    Weighted: WeightedShuffler,
 }
 
 Batching: TypeAlias = GroupBy | ByLength | Pack | SubBatches | Budget | None
@@ -51,6 +63,14 @@ _BY_NAME = {kind.__name__: kind for kind in (*_SHUFFLERS, *_BATCHERS) if isinsta
 _Member = TypeVar("_Member")
 
 
+class EarlierSize(NamedTuple):
+    """The global batch size of the steps before this one, back to the last such change."""
+
+    epoch: int
+    step: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Options:
     global_batch_size: int
@@ -60,10 +80,25 @@ class Options:
     drop_last: bool
     version: int = VERSION
     """Of the order. In version 1, `ByLength` cuts lengths to whole numbers."""
+    earlier_sizes: tuple[EarlierSize, ...] = ()
+    """In order. `global_batch_size` holds from the last of them on."""
+    first_epoch: int = 0
+    """Where the run came to this manifest from another."""
 
     def __post_init__(self) -> None:
         _member(_SHUFFLERS, "shuffle", self.shuffle)
         _member(_BATCHERS, "batching", self.batching)
+        if isinstance(self.shuffle, Weighted) and isinstance(self.batching, Pack | Budget):
+            raise UsageError(
+                f"{type(self.batching).__name__} plans its steps from each row coming once, and "
+                "Weighted draws other rows each epoch. Weigh them with `catalog select --sample` "
+                "or `catalog mix`, or use ByLength."
+            )
+
+    @property
+    def sizes(self) -> list[int]:
+        """Every global batch size of the run, in order."""
+        return [*(earlier.size for earlier in self.earlier_sizes), self.global_batch_size]
 
     def check_batch_size(self) -> None:
         """For when the world size is final. Drawing rows from a plan checks the same."""
@@ -76,12 +111,11 @@ def pieces_digest(manifest: Manifest, shuffle: Shuffle) -> str | None:
     return digest_of(manifest) if isinstance(shuffle, Stream) else None
 
 
-def batcher_for(manifest: Manifest, options: Options) -> Batcher:
+def batcher_for(manifest: Manifest, options: Options, size: int) -> Batcher:
+    """For whole epochs at this global batch size."""
     shuffle, batching = options.shuffle, options.batching
-    name = (shuffle, digest) if (digest := pieces_digest(manifest, shuffle)) else shuffle
-    inputs = Inputs(
-        manifest, options.global_batch_size, options.seed, options.drop_last, name, options.version
-    )
+    name = (shuffle, digest, size) if (digest := pieces_digest(manifest, shuffle)) else shuffle
+    inputs = Inputs(manifest, size, options.seed, options.drop_last, name, options.version)
     shuffler_for = partial(_member(_SHUFFLERS, "shuffle", shuffle), shuffle, inputs)
     return _member(_BATCHERS, "batching", batching)(batching, inputs, shuffler_for)
 

@@ -25,7 +25,7 @@ class Inputs:
     seed: int
     drop_last: bool
     shuffle: object
-    """For batchers: false if nothing is shuffled. Its repr names the shuffle in the cache."""
+    """For batchers: false if nothing is shuffled. Its repr and the seed name the order."""
     version: int
 
     def key(self, epoch: int, purpose: str) -> int:
@@ -37,8 +37,10 @@ class Shuffler(Protocol):
 
     sizes: Ints
     """How many places each group has in every epoch."""
-    strata: Strata
-    """The sets of positions that may stand in for one another."""
+
+    @property
+    def strata(self) -> Strata:
+        """The sets of positions that may stand in for one another."""
 
     def positions(self, epoch: int, places: Ints) -> Ints:
         """The manifest position at each place. It does not depend on the other places asked for."""
@@ -63,6 +65,12 @@ class Batcher(Protocol):
         self, epoch: int, starts: Ints, counts: Ints
     ) -> Iterable[tuple[Ints, Documents | None]]:
         """For each span of units, which may be any part of a global batch: its rows' positions."""
+
+    def resized(self, epoch: int, steps: int, size: int) -> "Batcher":
+        """For this epoch alone: what is left after so many steps, in global batches of `size`.
+
+        Its steps count from 0, and it may have none.
+        """
 
 
 def require_whole(rule: object, *fields: str, least: int = 1) -> None:

@@ -1,16 +1,18 @@
 """A saved loader state: a counter, and all that the order depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loaders.errors import ShardcatError, listed
 from loaders.manifest.file import Manifest
 from loaders.manifest.identity import spelled_cuts
 from loaders.order import rules
-from loaders.order.rules import Options
+from loaders.order.rules import EarlierSize, Options
 from loaders.units import whole_number
 
 VERSION = 2
+STATE_FILE = "loader_state.json"
+"""In a checkpoint of the Trainer."""
 
 
 def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> dict[str, Any]:
@@ -26,6 +28,8 @@ def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> d
         "seed": options.seed,
         "batching": rules.to_json(options.batching),
         "drop_last": options.drop_last,
+        **({"earlier_sizes": sizes} if (sizes := list(map(list, options.earlier_sizes))) else {}),
+        **({"first_epoch": options.first_epoch} if options.first_epoch else {}),
         "epoch": epoch,
         "step": step,
     }
@@ -56,6 +60,7 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
                 f"The loader state is from another manifest: it has the fingerprint "
                 f"{state['fingerprint']} and {state['rows']:,} rows, but {manifest.path} has "
                 f"{expected} and {len(manifest):,}. {hint}Use that manifest, or start afresh."
+                " To go on with other rows, make their manifest with --after and this very state."
             )
         if state["version"] == 1:
             manifest.warn_of_unchecked_cuts("The loader state")
@@ -66,6 +71,8 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             rules.from_json(state["batching"]),
             state["drop_last"],
             int(state["order_version"]),
+            tuple(map(_earlier_size, state.get("earlier_sizes", ()))),
+            whole_number("first_epoch", state.get("first_epoch", 0), 0),
         )
         pieces = rules.pieces_digest(manifest, options.shuffle)
         if pieces and state["pieces"] != pieces:
@@ -75,6 +82,9 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
                 "them. Use that manifest, with roots= if the data has moved, or start afresh."
             )
         epoch, step = (whole_number(name, state[name], 0) for name in ("epoch", "step"))
+        places = [(options.first_epoch, 0), *(e[:2] for e in options.earlier_sizes), (epoch, step)]
+        if places != sorted(places):
+            raise ValueError("its history is out of order")
     except (KeyError, TypeError, ValueError) as error:
         raise ShardcatError(
             f"This is not a loader state ({type(error).__name__}: {error}). "
@@ -83,14 +93,32 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
     return options, epoch, step
 
 
+def _earlier_size(saved: Sequence[Any]) -> EarlierSize:
+    epoch, step, size = (whole_number("earlier_sizes", number, 0) for number in saved)
+    return EarlierSize(epoch, step, whole_number("earlier_sizes", size))
+
+
 def check_same(saved: Options, now: Options) -> None:
     differences = [
-        f"{name} was {value!r} and is now {getattr(now, name)!r}"
-        for name, value in vars(saved).items()
-        if value != getattr(now, name) and name != "version"
+        f"{name} was {getattr(saved, name)!r} and is now {getattr(now, name)!r}"
+        for name in ("global_batch_size", "shuffle", "seed", "batching", "drop_last")
+        if getattr(saved, name) != getattr(now, name)
     ]
     if differences:
+        resized = saved.global_batch_size != now.global_batch_size
         raise ShardcatError(
             f"The loader state does not fit: {'; '.join(differences)}. Resume with the same "
             "options. On another number of ranks, keep batch_size times world_size the same."
+            + " To go on with a new batch size, pass strict=False, or call set_batch_size once "
+            "resumed." * resized
         )
+
+
+def planned_after(state: object, manifest: Manifest) -> int | None:
+    """If the manifest was made to follow this state of another: the epoch that it goes on in."""
+    if not isinstance(state, Mapping) or state.get("fingerprint") == manifest.fingerprint:
+        return None
+    for run in manifest.header.origin.after:
+        if run.is_followed and all(state.get(key) == value for key, value in run.state.items()):
+            return run.epoch
+    return None

@@ -25,3 +25,8 @@ def long_array(length: int, dtype: DTypeLike) -> Array:
             return np.asarray(np.memmap(file, dtype, "r+", shape=length))
     except OSError as error:
         raise CacheFolder().unusable(error) from error
+
+
+def long_zeros(length: int, dtype: DTypeLike) -> Array:
+    (array := long_array(length, dtype))[:] = 0
+    return array

@@ -1,11 +1,11 @@
 -- The chosen rows, each with its number of copies. Rows above a domain's edge are in, and rows on
 -- it are taken best first, up to and including the one that crosses the budget.
--- Takes: edges, same_keys, size and extras.
+-- Takes: budgets, edges, same_keys, size and extras.
 
 CREATE TEMP TABLE _cuts AS
 SELECT b.*, e.low, e.high, e.low_tie, e.high_tie, e.left_over,
        CASE WHEN b.passes > 0 THEN '-inf'::DOUBLE ELSE e.low END AS floor
-FROM _budgets b
+FROM {budgets} b
 LEFT JOIN {edges} e USING (id)
 WHERE b.passes > 0 OR e.id IS NOT NULL;
 SET VARIABLE _floor = (SELECT min(floor) FROM _cuts);

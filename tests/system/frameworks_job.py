@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -15,14 +16,16 @@ import lightning
 import torch
 import transformers
 from accelerate import Accelerator
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, IterableDataset
 
 import loaders
+from catalog import Catalog
 from loaders.trainer import Trainer
 
 EPOCHS = 3
+CHANGED_STOPS = 2, 5, 7, 8, 16, 21
 GROUPED = {"batching": loaders.GroupBy("source")}
 
 
@@ -65,7 +68,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def fit(loader, resume=None, save=None, validation=None, **options):
+def fit(loader, resume=None, save=None, validation=None, callbacks=(), **options):
     module = Module()
     lightning.Trainer(
         accelerator="cpu",
@@ -76,7 +79,7 @@ def fit(loader, resume=None, save=None, validation=None, **options):
         enable_progress_bar=False,
         enable_model_summary=False,
         enable_checkpointing=save is not None,
-        callbacks=[ModelCheckpoint(save_top_k=-1, **save)] if save else [],
+        callbacks=[*callbacks, *([ModelCheckpoint(save_top_k=-1, **save)] if save else [])],
         **options or {"max_epochs": EPOCHS},
     ).fit(module, loader, validation, ckpt_path=resume and f"{resume}.ckpt")
     return module
@@ -199,6 +202,75 @@ def under_trainer():
     yield "sharded twice", lambda: trained(dataset(), kind=Naive)
 
 
+def change(loader, updates):
+    """Epochs grow shorter and then longer than at first, and one skip crosses an epoch's end."""
+    loader.skip({2: 3, 16: 14}.get(updates, 0))
+    loader.set_batch_size({4: 4, 8: 1, 20: 3}.get(updates, loader.batch_size))
+
+
+def follow(checkpoint):
+    """Write next.manifest, of the rows that this checkpoint has not seen."""
+    torch.distributed.barrier()
+    if torch.distributed.get_rank() == 0:
+        Catalog().remaining("mixed.manifest", checkpoint, "next.manifest")
+    torch.distributed.barrier()
+    return loaders.Loader(loaders.ManifestDataset("next.manifest", columns=["n"]), 1, shuffle=True)
+
+
+def changed_under_lightning():
+    def run(resume=None, loader=None, changes=True, **save):
+        loader = new_loader() if loader is None else loader
+        changing = LambdaCallback(on_train_batch_end=lambda t, *_: change(loader, t.global_step))
+        save = save and {"filename": "{step}", **save}
+        validation = loaders.Loader(dataset(), 24)
+        return fit(
+            loader,
+            resume,
+            save,
+            validation,
+            [changing] * changes,
+            max_epochs=4,
+            num_sanity_val_steps=0,
+        )
+
+    yield "whole", lambda: run(dirpath="changed", every_n_train_steps=1).model.seen
+    yield "validated", lambda: run(dirpath="changed-epochs").validated
+    for step in CHANGED_STOPS:
+        yield f"from {step}", lambda step=step: run(f"changed/step={step}").model.seen
+    yield "from epoch", lambda: run("changed-epochs/step=7").model.seen
+    yield "followed", lambda: run("changed/step=5", follow("changed/step=5.ckpt"), False).model.seen
+    weighted = partial(loaders.Loader, dataset(), 2, shuffle=loaders.Weighted("w", 40))
+    yield (
+        "weighted",
+        lambda: run(None, weighted(), dirpath="drawn", every_n_train_steps=9).model.seen,
+    )
+    yield "weighted from 9", lambda: run("drawn/step=9", weighted()).model.seen
+
+
+def changed_under_trainer():
+    class Changing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **_):
+            change(train_dataloader, state.global_step)
+
+    def run(resume=None, loader=None, changes=True, folder="changed", **options):
+        kind = partial(Trainer, callbacks=[Changing()] * changes)
+        options = {"max_steps": 30} | options
+        resume = resume and f"{folder}/checkpoint-{resume}"
+        return trained(new_loader() if loader is None else loader, resume, folder, kind, **options)
+
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    yield "whole", lambda: run(**saving)
+    for step in CHANGED_STOPS:
+        yield f"from {step}", lambda step=step: run(step)
+    yield "followed", lambda: run(5, follow("changed/checkpoint-5"), False)
+    twos = {"folder": "twos", "gradient_accumulation_steps": 2}
+    yield "accumulated", lambda: run(**twos, **saving)
+    yield "accumulated from 2", lambda: run(2, **twos)
+    weighted = partial(loaders.Loader, dataset(), 2, shuffle=loaders.Weighted("w", 40))
+    yield "weighted", lambda: run(None, weighted(), folder="drawn", **saving)
+    yield "weighted from 9", lambda: run(9, weighted(), folder="drawn")
+
+
 def documented():
     page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
     for name, code in re.findall(r"```python\n# (\w+)\.py\n(.*?)```", page, re.DOTALL):
@@ -220,6 +292,8 @@ if __name__ == "__main__":
         "lightning": under_lightning(),
         "accelerate": under_accelerate(),
         "trainer": under_trainer(),
+        "changed lightning": changed_under_lightning(),
+        "changed trainer": changed_under_trainer(),
         "docs": [("first run", documented), ("second run", documented)],
     }
     results = {

@@ -52,7 +52,7 @@ def job(tmp_path_factory):
         for name, numbers in ROWS.items():
             write_arrow(folder / name / "s.arrow", {"n": list(numbers)})
             cat.build(folder / name)
-            sql = f"{EVERYTHING} WHERE dataset = '{name}'"
+            sql = f"SELECT sample_id, n % 3 AS w FROM samples WHERE dataset = '{name}'"
             weights[cat.manifest(sql, folder / f"{name}.manifest")] = len(numbers)
         cat.mix(weights, folder / "mixed.manifest")
         cat.build(write_jsonl(folder / "x.jsonl", [{"x": x} for x in range(48)]), name="points")
@@ -161,6 +161,47 @@ def test_a_run_stopped_mid_epoch_resumes_on_the_next_batch(job, framework):
 )
 def test_other_checkpoints_resume_on_the_next_batch(job, framework, scenario, original, done):
     assert job.batches(framework, scenario) == job.batches(framework, original)[done:]
+
+
+def changed_in_a_plain_loop(job, shuffle=True, seed=7):
+    """What `change` in frameworks_job.py makes of four epochs."""
+    dataset, found = loaders.ManifestDataset(job.folder / "mixed.manifest"), []
+    loader = loaders.Loader(dataset, 4, shuffle=shuffle, seed=seed)
+    for epoch in range(4):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            found.append(batch["n"].tolist())
+            loader.skip({2: 3, 16: 14}.get(len(found), 0))
+            loader.set_batch_size({4: 8, 8: 2, 20: 6}.get(len(found), loader.batch_size))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("framework", "end"), [("changed lightning", None), ("changed trainer", 30)]
+)
+def test_a_run_that_changes_gives_a_plain_loops_batches_and_resumes(job, framework, end):
+    planned = changed_in_a_plain_loop(job)[:end]
+    drawn = changed_in_a_plain_loop(job, loaders.Weighted("w", 40), 0)
+
+    assert job.batches(framework, "whole") == planned
+    for step in 2, 5, 7, 8, 16, 21:
+        assert job.batches(framework, f"from {step}") == planned[step:], step
+    assert job.batches(framework, "weighted")[: len(drawn)] == drawn[:end]
+    assert job.batches(framework, "weighted from 9") == job.batches(framework, "weighted")[9:]
+    unseen = rows_in(planned[5:7])
+    assert sorted(rows_in(job.batches(framework, "followed"))[: len(unseen)]) == sorted(unseen)
+
+
+def test_lightning_ends_each_changed_epoch_as_a_whole_one(job):
+    assert len(job.batches("changed lightning", "validated")) == 4
+    assert job.batches("changed lightning", "from epoch") == changed_in_a_plain_loop(job)[7:]
+
+
+def test_the_trainer_resumes_after_a_skip_of_half_an_update(job):
+    whole = job.batches("changed trainer", "accumulated")
+
+    assert whole[:6] == [job.batches("trainer", "mixed")[at] for at in (0, 1, 2, 3, 7, 8)]
+    assert job.batches("changed trainer", "accumulated from 2") == whole[4:]
 
 
 def test_ignore_data_skip_starts_the_interrupted_epoch_afresh(job):

@@ -1,8 +1,11 @@
 """`batching=Budget(column, limit)`."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
+from typing import Self
 
 import numpy as np
 
@@ -64,37 +67,52 @@ class BudgetBatcher:
             return classes
 
         self._classes = classes = Classes(inputs, rule.column, ("Budget", rule.limit), classify)
-        runs, ends = list[tuple[int, int, int]](), []
-        for some in classes.by_stage():
-            runs += self._runs(some, counts[classes.numbers[some] >> 8], inputs.drop_last)
-            ends.append(sum(steps for *_, steps in runs))
-        if not runs:
+        self._fits, self._drop_last = counts[classes.numbers >> 8], inputs.drop_last
+        self._gaps: tuple[_Gaps, ...] = ()
+        """The slots that steps of earlier batch sizes took, the latest first."""
+        self._cut(classes.by_stage(), np.append(classes.starts, len(inputs.manifest)))
+        if not self.steps:
             raise UsageError(
                 f"{inputs.manifest.path} has too few rows for {self._bins:,} bins with drop_last. "
                 "Lower batch_size or the limit, or pass drop_last=False."
             )
-        self._slots, self._rows, steps = np.array(runs).T
-        self._firsts, self._ends = np.cumsum(steps) - steps, np.array(ends)
-        self.steps, self.smallest_batch = ends[-1], min(self._bins, int(self._rows.min()))
 
-    def _runs(self, some: Ints, fits: Ints, drop_last: bool) -> Iterator[tuple[int, int, int]]:
+    def _cut(self, stages: list[Ints], bounds: Ints) -> None:
+        """`stages` have the classes of each, and `bounds` are those of the classes' slots."""
+        self._stages, self._bounds = stages, bounds
+        runs, ends = list[tuple[int, int, int]](), []
+        for some in stages:
+            runs += self._runs(some)
+            ends.append(sum(steps for *_, steps in runs))
+        self._slots, self._rows, steps = np.array(runs, np.int64).reshape(-1, 3).T
+        self._firsts, self._ends = np.cumsum(steps) - steps, np.array(ends, np.int64)
+        self.steps, self.smallest_batch = int(steps.sum()), int(self._rows.min(initial=self._bins))
+
+    def resized(self, epoch: int, steps: int, size: int) -> Self:
+        rest, gaps = copy(self), _Gaps(*self._step(epoch, np.arange(steps)))
+        rest._bins, rest._gaps = size, (gaps, *self._gaps)
+        rest._cut(self._stages[self._ends.searchsorted(steps) :], gaps.closed(self._bounds))
+        return rest
+
+    def _runs(self, some: Ints) -> Iterator[tuple[int, int, int]]:
         """Of a stage's steps that are alike: the first slot, each one's rows, and how many."""
-        starts, sizes = self._classes.starts[some].tolist(), self._classes.sizes[some].tolist()
+        starts, sizes = self._bounds[some].tolist(), np.diff(self._bounds)[some].tolist()
         slot, end = starts[0], starts[-1] + sizes[-1]
-        for start, size, fit in zip(starts, sizes, fits.tolist(), strict=True):
+        for start, size, fit in zip(starts, sizes, self._fits[some].tolist(), strict=True):
             rows = fit * self._bins
             if steps := min(max(-(-(start + size - slot) // rows), 0), (end - slot) // rows):
                 yield slot, rows, steps
                 slot += rows * steps
             if slot < start + size:
-                yield from [] if drop_last else [(slot, end - slot, 1)]
+                yield from [] if self._drop_last else [(slot, end - slot, 1)]
                 return
 
     def _step(self, epoch: int, steps: Ints) -> tuple[Ints, Ints]:
         """The first slot and the rows of each."""
         steps = self._classes.mixed(epoch, steps, self._ends)
         runs = self._firsts.searchsorted(steps, "right") - 1
-        return self._slots[runs] + (steps - self._firsts[runs]) * self._rows[runs], self._rows[runs]
+        within = steps - self._firsts[runs]
+        return np.asarray(self._slots[runs] + within * self._rows[runs], np.int64), self._rows[runs]
 
     def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
         return steps * self._bins, np.minimum(self._step(epoch, steps)[1], self._bins), 0 * steps
@@ -107,6 +125,30 @@ class BudgetBatcher:
         for some in np.array_split(np.arange(len(steps)), 1 + (ends - firsts).sum() // _MOST_ROWS):
             if len(some):
                 sizes = (ends - firsts)[some]
-                yield from rows_in(
-                    firsts[some], sizes, lambda at: self._classes.positions(epoch, at)
-                )
+                yield from rows_in(firsts[some], sizes, partial(self._positions, epoch))
+
+    def _positions(self, epoch: int, slots: Ints) -> Ints:
+        for gaps in self._gaps:
+            slots = gaps.opened(slots)
+        return self._classes.positions(epoch, slots)
+
+
+class _Gaps:
+    """Runs of slots that are taken out, so that the others move up."""
+
+    def __init__(self, starts: Ints, sizes: Ints) -> None:
+        order = np.argsort(starts)
+        self._starts, self._before = starts[order], np.append(0, np.cumsum(sizes[order]))
+
+    def closed(self, slots: Ints) -> Ints:
+        """How many slots are left before each of these."""
+        runs = self._starts.searchsorted(slots)
+        ends = np.append(0, self._starts + np.diff(self._before))
+        left: Ints = np.maximum(slots, ends[runs]) - self._before[runs]
+        return left
+
+    def opened(self, slots: Ints) -> Ints:
+        """Where the slots that are left were before."""
+        runs = (self._starts - self._before[:-1]).searchsorted(slots, "right")
+        found: Ints = slots + self._before[runs]
+        return found

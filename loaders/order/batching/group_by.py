@@ -1,13 +1,15 @@
 """`batching=GroupBy(column)`."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 
 from loaders.arrays.columns import Array, Ints
-from loaders.order.batching.spans import batch_counts, rows_in
+from loaders.order.batching.spans import batch_counts, require_a_batch, rows_in
 from loaders.order.indexes import group_index
 from loaders.order.memo import Memo
 from loaders.order.permutation import subkeys
@@ -30,16 +32,29 @@ class GroupBatcher:
         groups = group_index(inputs.manifest, rule.column)
         self.shuffler = shuffler_for(groups)
         sizes = self.shuffler.sizes
-        self._counts, self.smallest_batch = batch_counts(inputs, sizes, "rows in its largest group")
-        self.steps = int(self._counts.sum())
+        require_a_batch(inputs, int(sizes.max()), "rows in its largest group")
         self._rule, self._inputs, self._stages = rule, inputs, groups.stages
-        self._starts = np.cumsum(sizes) - sizes
+        self._cut(np.cumsum(sizes) - sizes, sizes, inputs.global_batch_size)
+
+    def _cut(self, starts: Ints, sizes: Ints, size: int) -> None:
+        self._starts, self._sizes, self._size = starts, sizes, size
+        self._counts, self.smallest_batch = batch_counts(sizes, size, self._inputs.drop_last)
+        self.steps = int(self._counts.sum())
         self._schedule = Memo(self._make_schedule)
 
+    def resized(self, epoch: int, steps: int, size: int) -> Self:
+        groups = self._make_schedule(epoch)[0][:steps]
+        taken = np.bincount(groups, minlength=len(self._sizes)) * self._size
+        # What drop_last left of an earlier stage would come out of turn.
+        is_past = self._stages < self._stages[groups].max(initial=0)
+        left = np.where(is_past, 0, np.maximum(self._sizes - taken, 0))
+        (rest := copy(self))._cut(self._starts + taken, left, size)
+        return rest
+
     def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
-        size = self._inputs.global_batch_size
+        size = self._size
         groups, batches = (table[steps] for table in self._schedule(epoch))
-        counts = np.minimum(size, self.shuffler.sizes[groups] - batches * size)
+        counts = np.minimum(size, self._sizes[groups] - batches * size)
         labels = 0 * groups if self._rule.interleave else groups
         return self._starts[groups] + batches * size, counts, labels
 
@@ -70,7 +85,7 @@ def _interleaved(counts: Ints, stages: Array, key: int | None) -> tuple[Ints, In
 def _consecutive(counts: Ints, stages: Array, key: int | None) -> tuple[Ints, Ints]:
     """Like `_interleaved`, but one group after another, in a random order by `key`."""
     order = np.arange(len(counts))
-    return _listed(counts, order if key is None else np.lexsort((subkeys(key, order), stages)))
+    return _listed(counts, np.lexsort((order if key is None else subkeys(key, order), stages)))
 
 
 def _listed(counts: Ints, order: Ints) -> tuple[Ints, Ints]:

@@ -60,17 +60,12 @@ def packer_for(rule: Pack, inputs: Inputs, shuffler_for: ShufflerFor) -> Batcher
     return (WholeBatcher if rule.whole else PackBatcher)(rule, inputs, shuffler_for)
 
 
-class PackBatcher:
+class PackBatcher(EvenSpans):
     def __init__(self, rule: Pack, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
         self.shuffler = shuffler_for(group_index(inputs.manifest, column=None))
-        # A shuffle may depend on any of its inputs, so all of them name its order in the cache.
-        name = inputs.shuffle, inputs.seed, inputs.global_batch_size, inputs.drop_last
-        order = self.shuffler.positions, name if inputs.shuffle else None
+        order = self.shuffler.positions, (inputs.shuffle, inputs.seed) if inputs.shuffle else None
         self._stream = TokenStream(inputs.manifest, rule.column, rule.length, *order)
-        self.spans = spans = EvenSpans(
-            inputs, self._stream.sequences(inputs.drop_last), "sequences"
-        )
-        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+        super().__init__(inputs, self._stream.sequences(inputs.drop_last), "sequences")
         self._plans_ahead = bool(inputs.shuffle) and len(inputs.manifest) >= _FEWEST_ROWS_AHEAD
         self._prepared: set[int] = set()
 
@@ -78,7 +73,7 @@ class PackBatcher:
         for first, count in zip(starts.tolist(), counts.tolist(), strict=True):
             yield self._stream.documents(epoch, first, count)
             # Not before the middle, which spares short runs the work.
-            if self._plans_ahead and 2 * first >= self.spans.units:
+            if self._plans_ahead and 2 * first >= self._end:
                 self._prepare(epoch + 1)
 
     def _prepare(self, epoch: int) -> None:

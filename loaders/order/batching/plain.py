@@ -9,11 +9,10 @@ from loaders.order.indexes import group_index
 from loaders.order.seams import Inputs, ShufflerFor
 
 
-class PlainBatcher:
+class PlainBatcher(EvenSpans):
     def __init__(self, rule: None, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
         self.shuffler = shuffler_for(group_index(inputs.manifest, column=None))
-        self.spans = spans = EvenSpans(inputs, int(self.shuffler.sizes[0]), "rows")
-        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+        super().__init__(inputs, int(self.shuffler.sizes[0]), "rows")
 
     def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
         return rows_in(starts, counts, partial(self.shuffler.positions, epoch))

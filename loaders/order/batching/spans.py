@@ -1,7 +1,9 @@
 """What batchers share: cutting units into global batches of one size, and spans into rows."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from itertools import repeat
+from typing import Self
 
 import numpy as np
 
@@ -10,31 +12,44 @@ from loaders.errors import UsageError
 from loaders.order.seams import Inputs
 
 
-def batch_counts(inputs: Inputs, sizes: Ints, unit: str) -> tuple[Ints, int]:
-    """How many global batches groups of these sizes make, and the size of the smallest batch."""
-    size = inputs.global_batch_size
-    if not inputs.drop_last:
-        return -(-sizes // size), int(((sizes - 1) % size).min()) + 1
-    if sizes.max() < size:
+def require_a_batch(inputs: Inputs, units: int, unit: str) -> None:
+    if inputs.drop_last and units < inputs.global_batch_size:
         raise UsageError(
-            f"{inputs.manifest.path} has {sizes.max():,} {unit}, too few for a global batch of "
-            f"{size:,} with drop_last. Lower batch_size, or pass drop_last=False."
+            f"{inputs.manifest.path} has {units:,} {unit}, too few for a global batch of "
+            f"{inputs.global_batch_size:,} with drop_last. "
+            "Lower batch_size, or pass drop_last=False."
         )
-    return sizes // size, size
+
+
+def batch_counts(units: Ints, size: int, drop_last: bool) -> tuple[Ints, int]:
+    """How many global batches groups of so many units make, and the size of the smallest batch."""
+    if drop_last:
+        return units // size, size
+    return -(-units // size), int(((units - 1) % size).min()) + 1
 
 
 class EvenSpans:
-    """`Batcher.spans` where each step takes the next `global_batch_size` of `total` units."""
+    """The part of a Batcher where each step takes the next global batch of `total` units."""
 
     def __init__(self, inputs: Inputs, total: int, unit: str) -> None:
-        counts, self.smallest_batch = batch_counts(inputs, np.array([total]), unit)
-        self.steps, self._size = int(counts[0]), inputs.global_batch_size
-        self.units = min(total, self.steps * self._size)
-        """Those that drop_last keeps."""
+        require_a_batch(inputs, total, unit)
+        self._total, self._drop_last = total, inputs.drop_last
+        self._cut(0, inputs.global_batch_size)
 
-    def __call__(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
-        starts = steps * self._size
-        return starts, np.minimum(self._size, self.units - starts), 0 * steps
+    def _cut(self, first: int, size: int) -> None:
+        left = np.array([self._total - first])
+        counts, self.smallest_batch = batch_counts(left, size, self._drop_last)
+        self.steps, self._first, self._size = int(counts[0]), first, size
+        self._end = min(self._total, first + self.steps * size)
+        """Past the last unit that drop_last keeps."""
+
+    def spans(self, epoch: int, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        starts = self._first + steps * self._size
+        return starts, np.minimum(self._size, self._end - starts), 0 * steps
+
+    def resized(self, epoch: int, steps: int, size: int) -> Self:
+        (rest := copy(self))._cut(min(self._first + steps * self._size, self._end), size)
+        return rest
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

@@ -25,15 +25,14 @@ class SubBatches:
         require_whole(self, "rows")
 
 
-class SubBatcher:
+class SubBatcher(EvenSpans):
     """A unit is what one step of `GroupBy` would be, with batches of `rows`."""
 
     def __init__(self, rule: SubBatches, inputs: Inputs, shuffler_for: ShufflerFor) -> None:
         one_each = replace(inputs, global_batch_size=rule.rows, drop_last=False)
         self._units = GroupBatcher(GroupBy(rule.column, interleave=False), one_each, shuffler_for)
         self.shuffler = self._units.shuffler
-        self.spans = spans = EvenSpans(inputs, self._units.steps, "sub-batches")
-        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+        super().__init__(inputs, self._units.steps, "sub-batches")
 
     def rows(self, epoch: int, starts: Ints, counts: Ints) -> Iterator[tuple[Ints, None]]:
         firsts, sizes, _ = self._units.spans(epoch, ranges(starts, counts))

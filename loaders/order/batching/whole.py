@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _SEQUENCES_AT_ONCE = 2048
 
 
-class WholeBatcher:
+class WholeBatcher(EvenSpans):
     def __init__(self, rule: "Pack", inputs: Inputs, shuffler_for: ShufflerFor) -> None:
         manifest, self._length = inputs.manifest, rule.length
         self.shuffler = shuffler_for(group_index(manifest, column=None))
@@ -45,8 +45,7 @@ class WholeBatcher:
             logging.getLogger("shardcat").warning("%s, which Pack will %s.", problem, rule.overflow)
         name = "sequences", self._column, rule.length, rule.overflow
         self._table = cached_arrays(manifest, name, lambda: self._planned(rule.overflow == "drop"))
-        self.spans = spans = EvenSpans(inputs, int(self._table["stage_ends"][-1]), "sequences")
-        self.steps, self.smallest_batch = spans.steps, spans.smallest_batch
+        super().__init__(inputs, int(self._table["stage_ends"][-1]), "sequences")
 
     def _planned(self, drops: bool) -> dict[str, Array]:
         """For each row of each set of like sequences: its slot in the first of them."""

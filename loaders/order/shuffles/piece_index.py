@@ -9,14 +9,14 @@ from loaders.manifest.file import Manifest
 from loaders.manifest.header import STRATUM
 from loaders.manifest.pieces import Pieces
 from loaders.order import tally
-from loaders.order.indexes import Groups, Strata, cached_arrays
+from loaders.order.indexes import Groups, ListedStrata, cached_arrays
 from loaders.order.tally import Tally
 
 
 class PieceIndex:
     """It takes 4 bytes a row in the cache, or none if each stratum's rows are in shard order."""
 
-    def __init__(self, manifest: Manifest, strata: Strata, groups: Groups) -> None:
+    def __init__(self, manifest: Manifest, strata: ListedStrata, groups: Groups) -> None:
         self._manifest, self._strata, self._groups = manifest, strata, groups
         self._pieces = pieces = Pieces(manifest)
         self._is_plain = groups.column is None and STRATUM not in manifest.schema.names

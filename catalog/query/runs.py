@@ -1,0 +1,133 @@
+"""Training runs, as their saved states tell of them."""
+
+import json
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from loaders import storage
+from loaders.errors import ShardcatError, UsageError, reason
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import EarlierRun
+from loaders.order.plan import Plan
+from loaders.order.state import STATE_FILE, read_state, save_state
+from loaders.storage import paths
+
+State: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+"""A loader's state, a JSON file of it, or a checkpoint of the Trainer or of Lightning."""
+After: TypeAlias = Mapping[Any, State] | Iterable[tuple[str | os.PathLike[str], State]]
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    plan: Plan
+    epoch: int
+    step: int
+    state: dict[str, Any]
+    is_followed: bool = True
+
+    @staticmethod
+    def of(manifest: Manifest, given: State) -> "Run":
+        state = given if isinstance(given, Mapping) else _load(paths.absolute(given))
+        options, epoch, step = read_state(state, manifest)
+        if step > (steps := (plan := Plan(manifest, options)).steps_in(epoch)):
+            raise ShardcatError(f"The loader state is at step {step:,} of only {steps:,}.")
+        known = save_state(manifest, options, epoch, step)
+        return Run(plan, epoch, step, {name: state[name] for name in known if name in state})
+
+    @property
+    def key(self) -> str:
+        manifest, options = self.plan.manifest, self.plan.options
+        order = [self.state["shuffle"], self.state["batching"], options.seed, options.first_epoch]
+        before = [(run.key, run.state) for run in manifest.header.origin.after]
+        return storage.digest(manifest.fingerprint, json.dumps([order, before], sort_keys=True))
+
+    def __repr__(self) -> str:
+        """For --reuse."""
+        return f"Run({self.key}, {json.dumps(self.state, sort_keys=True)})"
+
+    def record(self, output: str) -> EarlierRun:
+        path, is_over = self.plan.manifest.path, self.step == self.plan.steps_in(self.epoch)
+        relative = paths.relative(path, os.path.dirname(output))
+        return EarlierRun(
+            path, relative, self.state, self.epoch + is_over, self.key, self.is_followed
+        )
+
+
+def open_runs(after: After | None) -> list[Run]:
+    """These runs and those that their manifests were made after, each once and at its furthest."""
+    pairs = after.items() if isinstance(after, Mapping) else after or ()
+    runs: dict[str, Run] = {}
+    for path, state in pairs:
+        run = Run.of(Manifest(path), state)
+        if run.key not in runs or (run.epoch, run.step) > (runs[run.key].epoch, runs[run.key].step):
+            runs[run.key] = run
+    for later in [run.plan.manifest for run in runs.values()]:
+        for record in later.header.origin.after:
+            known = runs.get(record.key)
+            place = record.state["epoch"], record.state["step"]
+            if known is None or place > (known.epoch, known.step):
+                manifest = known.plan.manifest if known else _earlier_manifest(later, record)
+                runs[record.key] = replace(Run.of(manifest, record.state), is_followed=False)
+    return list(runs.values())
+
+
+def records_of(runs: Iterable[Run], output: str | os.PathLike[str]) -> list[EarlierRun]:
+    """For the header of the manifest that follows them."""
+    target = paths.absolute(output)
+    records = [run.record(target) for run in runs]
+    if any(os.path.realpath(record.manifest) == os.path.realpath(target) for record in records):
+        raise UsageError(
+            f"{target} is the manifest of an earlier run, and only it tells which rows that saw. "
+            "Write the new one under another name."
+        )
+    return records
+
+
+def _earlier_manifest(later: Manifest, record: EarlierRun) -> Manifest:
+    for path in paths.resolve(os.path.dirname(later.path), record.relative), record.manifest:
+        if storage.is_file(path):
+            manifest = Manifest(path)
+            if record.state["fingerprint"] in (manifest.fingerprint, manifest.header.fingerprint):
+                return manifest
+    raise ShardcatError(
+        f"{later.path} was made after a run on {record.manifest}, which is gone or has other rows "
+        "now. Put it back, or name it and its state in another --after."
+    )
+
+
+def _load(path: str) -> Any:
+    if path.endswith(".ckpt"):
+        return _from_lightning(path)
+    try:
+        file = path if storage.is_file(path) else os.path.join(path, STATE_FILE)
+        with storage.open_file(file) as stream:
+            return json.load(stream)
+    except (OSError, ValueError) as error:
+        raise ShardcatError(
+            f"Cannot read a loader state from {path}: {reason(error)}. Write one with "
+            "json.dump(loader.state_dict(), file), or name a checkpoint-N folder of the Trainer."
+        ) from error
+
+
+def _from_lightning(path: str) -> Any:
+    import torch
+
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        (state,) = saved["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    except (
+        OSError,
+        RuntimeError,
+        pickle.UnpicklingError,
+        KeyError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ShardcatError(
+            f"Cannot read one loader's state from the Lightning checkpoint {path}: "
+            f"{reason(error)}. Write one with json.dump(loader.state_dict(), file)."
+        ) from error
+    return state

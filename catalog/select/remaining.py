@@ -1,0 +1,112 @@
+"""`catalog remaining`: split a manifest where a run has come to. It needs no catalog."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.query.runs import Run, State, open_runs, records_of
+from catalog.query.to_manifest import ManifestReport, this_command
+from catalog.select.subset import subset
+from loaders.arrays.columns import Array, is_number
+from loaders.errors import ShardcatError, UsageError
+from loaders.manifest.file import Manifest
+from loaders.manifest.header import Origin
+from loaders.manifest.writer import write_manifest
+from loaders.order.seen import times_given, times_left
+from loaders.storage import paths
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class ComponentProgress:
+    """Within the saved epoch. Tokens are None if the manifest carries none."""
+
+    name: str
+    seen_rows: int
+    seen_tokens: int | None
+    unseen_rows: int
+    unseen_tokens: int | None
+
+
+@dataclass(frozen=True)
+class RemainingReport(ManifestReport):
+    epoch: int = 0
+    step: int = 0
+    components: list[ComponentProgress] = field(default_factory=list, hash=False)
+    seen: ManifestReport | None = None
+
+
+def remaining(path: _Path, state: State, output: _Path, seen: _Path | None) -> RemainingReport:
+    runs = open_runs([(path, state)])
+    run, manifest = runs[0], runs[0].plan.manifest
+    after = records_of(runs, output)
+    if seen is not None:
+        records_of(runs, seen)
+        if paths.absolute(seen) == paths.absolute(output):
+            raise UsageError("-o and --seen name the same file. Give each its own.")
+        if not run.step:
+            raise ShardcatError(
+                f"The state is at the start of epoch {run.epoch}, which has seen no row yet. "
+                "Leave out --seen."
+            )
+    given = times_given(run.plan, run.epoch, 0, run.step)
+    if not (left := times_left(run.plan, run.epoch, run.step, given)).any():
+        raise ShardcatError(
+            f"Epoch {run.epoch} has given every row of {manifest.path}, so none remains. "
+            "To go on with other rows, use `catalog select` or `catalog mix` with --after."
+        )
+    parts = list(_progress(manifest, given, left))
+    rest = _write(run, left, True, output, Origin(this_command(), "", after=after))
+    past = None if seen is None else _write(run, given, False, seen, Origin(this_command(), ""))
+    return RemainingReport(
+        **vars(rest), epoch=run.epoch, step=run.step, components=parts, seen=past
+    )
+
+
+def _write(run: Run, times: Array, is_late: bool, path: _Path, origin: Origin) -> ManifestReport:
+    manifest, target = run.plan.manifest, paths.absolute(path)
+    shards, roots = manifest.shards, manifest.roots
+    inventory = replace(
+        manifest.inventory,
+        roots=[replace(root, path=roots[root.name]) for root in manifest.header.roots],
+        shards=shards.drop_columns(["selected", "referenced", "held_out"]),
+    )
+    held_out = shards["shard_id"].filter(shards["held_out"]).to_pylist()
+    batches = subset(manifest, times, is_late)
+    written = write_manifest(target, batches, inventory, origin, manifest.header.refs, held_out)
+    return ManifestReport(target if paths.is_url(target) else Path(target), *written)
+
+
+def _progress(manifest: Manifest, given: Array, left: Array) -> Iterator[ComponentProgress]:
+    """By component, or in a manifest that has none, by dataset."""
+    has_tokens = "tokens" in manifest.carried and is_number(manifest.schema.field("tokens").type)
+    sums, names, end = Counter[tuple[str, int]](), dict[str, None](), 0
+    for batch in manifest.batches():
+        rows = slice(end, end := end + len(batch))
+        if "component" in manifest.carried:
+            labels = batch["component"].cast(pa.string()).fill_null("NULL").dictionary_encode()
+            codes, values = labels.indices.to_numpy(), labels.dictionary.to_pylist()
+        else:
+            codes = manifest.dataset_codes[manifest.shards_of(batch["sample_id"].to_numpy())]
+            values = [dataset.name for dataset in manifest.header.datasets]
+        tokens = batch["tokens"].fill_null(0).to_numpy().astype(np.float64) if has_tokens else 0
+        amounts = (given[rows], given[rows] * tokens, left[rows], left[rows] * tokens)
+        for kind, amount in enumerate(amounts):
+            for value, total in zip(values, np.bincount(codes, amount).tolist(), strict=False):
+                sums[value, kind] += round(total)
+                names[value] = None
+    for name in sorted(names):
+        seen, tokens_seen, unseen, tokens_left = (sums[name, kind] for kind in range(4))
+        yield ComponentProgress(
+            name,
+            seen,
+            tokens_seen if has_tokens else None,
+            unseen,
+            tokens_left if has_tokens else None,
+        )
