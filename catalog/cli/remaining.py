@@ -43,7 +43,8 @@ def print_unseen(heading: str, parts: Sequence[ComponentReport | DomainReport]) 
         return
     # Those that have run out come first, in case there are too many to print.
     shown = sorted(parts, key=lambda part: part.rows <= (part.unseen_rows or 0))[:_MOST_LINES]
-    say("\nLeft by the earlier runs:")
+    say()
+    say("Left by the earlier runs:")
     _print_known(
         [heading, "unseen rows", "unseen tokens", "repeats here"],
         [

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loaders import Budget, ByLength, Loader, ManifestDataset, Pack, SubBatches
+from loaders import Budget, ByLength, GroupBy, Loader, ManifestDataset, Pack, SubBatches, Weighted
 from tests.support import CHECKOUT
 
 STORED = CHECKOUT / "tests/stored/order-v2"
@@ -26,5 +26,19 @@ def test_states_resume(name):
     loader = Loader(
         ManifestDataset(STORED / "rows.manifest"), 2, shuffle=True, batching=RULES[name]
     )
+    loader.load_state_dict(state)
+    assert sample_ids(loader) == left
+
+
+CHANGED = {name: {"shuffle": True, "batching": rule} for name, rule in RULES.items()} | {
+    "group_by": {"shuffle": True, "batching": GroupBy("shard")},
+    "weighted": {"shuffle": Weighted("seconds", 30)},
+}
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_states_that_changed_their_batch_size_resume(name):
+    state, left = json.loads((STORED / "changed.json").read_text())[name]
+    loader = Loader(ManifestDataset(STORED / "rows.manifest"), 2, **CHANGED[name])
     loader.load_state_dict(state)
     assert sample_ids(loader) == left

@@ -116,6 +116,11 @@ def test_sql_page(demo):
     follow(PAGES[CHECKOUT / "docs/sql.md"])
 
 
+def test_changing_runs_page(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    follow(PAGES[CHECKOUT / "docs/changing-runs.md"])
+
+
 def test_tokens_page():
     documents = [[11, 12, 13], [21, 22], [31, 32, 33, 34, 35], [41, 42, 43, 44]]
     source = Catalog("source.duckdb")

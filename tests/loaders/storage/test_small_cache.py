@@ -158,6 +158,18 @@ def test_workers_and_epochs_without_a_pause(corpus, limit, options):
     assert_same_under(limit, SIZE / 2, make)
 
 
+def test_a_run_that_changes_its_batch_size_and_skips(corpus, limit):
+    def changing():
+        loader = Loader(ManifestDataset(path), 16, shuffle=Stream(2))
+        for step, batch in enumerate(islice(loader.endless(), 130)):
+            loader.set_batch_size({20: 64, 60: 24}.get(step, loader.batch_size))
+            loader.skip(30 * (step == 40))
+            yield batch
+
+    path = select(corpus)
+    assert_same_under(limit, SIZE / 3, changing)
+
+
 def test_stock_dataloaders(corpus, limit):
     manifest = select(corpus)
 
