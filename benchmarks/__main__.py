@@ -10,7 +10,7 @@ from benchmarks.harness import CORES, HOME, on_cores
 
 NAMES = (
     *("getitems", "text", "tokens", "megatron", "mds", "tiles", "photos", "sound"),
-    *("protein", "workloads", "tsv", "language", "language_memory", "cold", "release"),
+    *("protein", "workloads", "tsv", "language", "language_memory", "curation", "cold", "release"),
     *("shards", "many_datasets", "selecting", "selecting_large", "mix_large"),
     *(
         "ordering",

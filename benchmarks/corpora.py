@@ -1,12 +1,16 @@
 """The corpora that several benchmarks read. Each is kept by name, so it has one definition."""
 
+import inspect
 import io
 import os
+import sysconfig
 import tarfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.harness import prepared
@@ -54,3 +58,15 @@ def _write_photos(folder: Path) -> None:
                 for end, content in ("cls", b"%d" % row), ("jpg", jpegs[rng.integers(200)]):
                     (member := tarfile.TarInfo(f"{shard}_{row}.{end}")).size = len(content)
                     tar.addfile(member, io.BytesIO(content))
+
+
+def write_prose(folder: Path) -> None:
+    """Text that people wrote, with no document twice: the installed packages' longer docstrings."""
+    folder.mkdir()
+    sources = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    quoted = (
+        text for file in sources for text in file.read_text("utf-8", "replace").split('"""')[1::2]
+    )
+    texts = list(dict.fromkeys(inspect.cleandoc(t) for t in quoted if 300 < len(t) < 20_000))
+    for shard in range(8):
+        pq.write_table(pa.table({"text": texts[shard::8]}), folder / f"{shard}.parquet")

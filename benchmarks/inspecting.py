@@ -23,7 +23,7 @@ def main() -> None:
     select(work / "drawn", "--by", "score", "--sample")
     catalog.manifest("SELECT sample_id, tokens FROM samples", work / "all")
     best = Manifest(work / "best")
-    state = save_state(best, Options(1024, True, 0, None, False), epoch=0, step=0)
+    state = save_state(best, Options(1024, True, 0, None, False), 0, 0, cut_short={})
     (work / "state.json").write_text(json.dumps(state))
     sample = best.table()["sample_id"][0]
     print(f"`best` and `drawn` have about {len(best):,} rows, and `all` has every row.")

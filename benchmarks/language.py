@@ -1,7 +1,5 @@
 """Batches for language models: how full they are, and their speed beside Megatron and datasets."""
 
-import inspect
-import sysconfig
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +8,12 @@ from types import SimpleNamespace
 
 import datasets
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 from trl.data_utils import pack_dataset
 
+from benchmarks.corpora import write_prose
 from benchmarks.harness import both_ways, compare, drain, prepared, race, require, scratch
 from benchmarks.megatron import write_documents
 from catalog import Catalog
@@ -77,18 +75,6 @@ def packing(catalog: Catalog, work: Path, corpus: Path) -> None:
         "GPTDataset",
         2,
     )
-
-
-def write_prose(folder: Path) -> None:
-    """Text that people wrote, with no document twice: the installed packages' longer docstrings."""
-    folder.mkdir()
-    sources = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
-    quoted = (
-        text for file in sources for text in file.read_text("utf-8", "replace").split('"""')[1::2]
-    )
-    texts = list(dict.fromkeys(inspect.cleandoc(t) for t in quoted if 300 < len(t) < 20_000))
-    for shard in range(8):
-        pq.write_table(pa.table({"text": texts[shard::8]}), folder / f"{shard}.parquet")
 
 
 def tokenizing() -> None:

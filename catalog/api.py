@@ -4,12 +4,15 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 import pyarrow as pa
 
-from catalog.annotate.annotators import choose_annotator
+from catalog.annotate.annotators import choose_annotator, flags_in
+from catalog.annotate.dedup.run import DedupReport, dedup
+from catalog.annotate.recorded import bring_up_to_date, call_of
 from catalog.annotate.run import AnnotateReport, annotate
 from catalog.build.commit import remove_dataset
 from catalog.build.request import Request, codec_name
@@ -23,6 +26,10 @@ from catalog.inspect.cache import cache_command
 from catalog.inspect.verify import VerifyReport, verify, verify_manifest
 from catalog.jobs.cluster import cluster_or_workers
 from catalog.query.attach import attach_all
+from catalog.query.catalog_recipe import catalog_steps
+from catalog.query.gaps import warn_of_gaps
+from catalog.query.payload import calls_payload, payloads
+from catalog.query.recipe import Recipe, flags
 from catalog.query.reuse import Command, reusing
 from catalog.query.run import Query, as_text, explained, run_query, to_table
 from catalog.query.runs import After, State, open_runs
@@ -30,7 +37,15 @@ from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_
 from catalog.select.mix import MixReport, mix, mix_report_of
 from catalog.select.remaining import RemainingReport, remaining
 from catalog.select.request import Selection, Weights, split_list
-from catalog.select.run import SelectReport, as_command, select, select_report_of, selection_script
+from catalog.select.run import (
+    SelectReport,
+    as_command,
+    as_words,
+    read_by,
+    select,
+    select_report_of,
+    selection_script,
+)
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -159,10 +174,19 @@ class Catalog:
         hash: str | None = None,
         image_info: str | None = None,
         media_info: str | None = None,
+        text_stats: str | None = None,
+        overlap: str | None = None,
+        against: PathLike | None = None,
+        ngram: int | None = None,
+        clusters: str | None = None,
+        neighbors: str | None = None,
+        k: int | None = None,
+        among: str | None = None,
         function: str | Callable[..., Any] | None = None,
         join: PathLike | None = None,
         on: str | None = None,
         as_: str | None = None,
+        where: "Query | None" = None,
         batch_size: int = 256,
         redo: bool = False,
         gpus: float = 0,
@@ -172,11 +196,32 @@ class Catalog:
         """Add columns to a dataset, computing them for the shards that lack them.
 
         `function` maps a RecordBatch to a dict of columns. A class is made once in each worker.
+        With nothing to compute named, all the dataset's annotations are brought up to date.
         """
-        annotator = choose_annotator(locals())
-        where = cluster_or_workers(ray, workers, gpus)
+        options = locals() | {"where": None if where is None else as_text(where)}
+        pool = cluster_or_workers(ray, workers, gpus)
         with locks.waiting(self._wait):
-            return annotate(self.path, dataset, annotator, batch_size, redo, where)
+            if not (flags_in(options) or as_ or options["where"] or redo):
+                return bring_up_to_date(self.path, dataset, pool)
+            annotator, call = choose_annotator(options), call_of(self.path, options)
+            return annotate(self.path, dataset, annotator, batch_size, redo, pool, call)
+
+    def dedup(
+        self,
+        *datasets: Names,
+        on: str,
+        threshold: float | None = None,
+        as_: str | None = None,
+        workers: int | None = None,
+        ray: str | None = None,
+    ) -> DedupReport:
+        """Give every row of these datasets a `dup_group` and a `dup_size`.
+
+        `threshold` is a Jaccard similarity for text, by default 0.8, and a cosine for embeddings.
+        """
+        names = [name for some in datasets for name in _names(some)]
+        with locks.waiting(self._wait):
+            return dedup(self.path, names, on, threshold, as_, cluster_or_workers(ray, workers))
 
     def drop(self, dataset: str) -> None:
         """Forget a dataset. Its shards, its annotation files and its manifests stay as they are."""
@@ -206,8 +251,11 @@ class Catalog:
 
     def query(self, sql: Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
         """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""
-        with self._session(with_) as (connection, datasets), explained(datasets):
-            return to_table(run_query(connection, as_text(sql), datasets))
+        with (
+            self._session(with_, text := as_text(sql)) as (connection, datasets),
+            explained(datasets),
+        ):
+            return to_table(run_query(connection, text, datasets))
 
     def manifest(
         self,
@@ -225,8 +273,13 @@ class Catalog:
         text, refs, files = as_text(sql), _names(ref), with_ or {}
 
         def write(inputs: str) -> ManifestReport:
-            with self._session(with_) as (connection, datasets):
-                origin = Origin(this_command(), text, inputs=inputs)
+            with self._session(with_, text) as (connection, datasets):
+                warn_of_gaps(connection, datasets, text)
+                recipe = Recipe(output)
+                # The leading space keeps a comment from being taken for an option.
+                words = ["query", " " * text.startswith("-") + text, *flags({"ref": refs})]
+                origin = self._origin(connection, datasets, recipe, words, with_, command.sql)
+                origin = replace(origin, sql=text, inputs=inputs)
                 return query_to_manifest(connection, datasets, text, output, origin, refs)
 
         command = Command((text, refs, list(files)), " ".join([text, *refs]), files.values())
@@ -290,15 +343,20 @@ class Catalog:
         )
         if print_sql == (output is not None):
             raise UsageError("Give either the manifest's path or print_sql=True.")
+        command = as_command(request, with_ or {})
         if output is None:
             with self._session(with_) as (connection, datasets):
+                if calls_payload(connection, command.sql):
+                    raise UsageError("The stock shell has no payload(). Leave out --print-sql.")
                 return selection_script(connection, datasets, request, with_ or {})
 
         def write(inputs: str) -> SelectReport:
-            with self._session(with_) as (connection, datasets):
-                return select(connection, datasets, request, output, inputs)
+            with self._session(with_, command.sql) as (connection, datasets):
+                warn_of_gaps(connection, datasets, read_by(request, datasets))
+                words = as_words(request, datasets, recipe := Recipe(output))
+                origin = self._origin(connection, datasets, recipe, words, with_, command.sql)
+                return select(connection, datasets, request, output, replace(origin, inputs=inputs))
 
-        command = as_command(request, with_ or {})
         return reusing(self.path, output, command, write, select_report_of) if reuse else write("")
 
     def mix(
@@ -322,7 +380,13 @@ class Catalog:
 
         def write(inputs: str) -> MixReport:
             with self._session(None) as (connection, datasets):
-                return mix(connection, datasets, pairs, output, *options, inputs, runs)
+                recipe = Recipe(output)
+                words = ["mix", *(f"{recipe.input(path)}={weight}" for path, weight in pairs)]
+                words += flags(
+                    {"unit": unit, "size": size, "seed": seed, "after": recipe.after(runs)}
+                )
+                origin = replace(self._origin(connection, datasets, recipe, words), inputs=inputs)
+                return mix(connection, datasets, pairs, output, *options, origin, runs)
 
         named = [(urls.absolute(path), weight) for path, weight in pairs]
         command = Command((named, options, *runs), "", dict(named))
@@ -411,15 +475,29 @@ class Catalog:
         """Run the DuckDB shell on the catalog, and return its exit status."""
         return run_shell(self.path, read_only, arguments)
 
+    def _origin(
+        self,
+        connection: Connection,
+        datasets: dict[str, Dataset],
+        recipe: Recipe,
+        words: list[str],
+        with_: Mapping[str, PathLike] | None = None,
+        sql: str = "",
+    ) -> Origin:
+        tables = flags({"with": {name: recipe.input(path) for name, path in (with_ or {}).items()}})
+        before = catalog_steps(connection, self.path, datasets, sql, recipe.datasets)
+        return Origin(this_command(), "", recipe=recipe.steps(before, [*words, *tables, "-o"]))
+
     @contextmanager
     def _session(
-        self, with_: Mapping[str, PathLike] | None
+        self, with_: Mapping[str, PathLike] | None, sql: str = ""
     ) -> Iterator[tuple[Connection, dict[str, Dataset]]]:
         with locks.waiting(self._wait), open_catalog(self.path) as connection:
             datasets = records.load_datasets(connection, self.path)
             with explained(datasets):
                 attach_all(connection, with_)
-            yield connection, datasets
+            with payloads(connection, datasets, sql):
+                yield connection, datasets
 
 
 def _names(names: Names) -> list[str]:

@@ -98,6 +98,8 @@ class Loader:
         self._pass: object = None
         self._resumed = self._is_replanned = False
         self._lightning: FitLoop | None = None
+        self._early_changes: list[tuple[Callable[[Cursor, int], None], int]] = []
+        """Those before the first batch. Lightning may bring a state only after them."""
         self._workers: tuple[object, Workers] | None = None
         self._current_workers()
 
@@ -140,20 +142,24 @@ class Loader:
 
         A loop that is under way goes on after them, or ends if they reach into the next epoch.
         """
-        self._cursor.skip(n)
-        self._changed()
+        self._change(Cursor.skip, n)
 
     def set_batch_size(self, n: int) -> None:
         """From the next step on, with the rows that the epoch has yet to give. `n` is per rank.
 
         Every rank must call it at the same step. A loop that is under way goes on.
         """
-        if n != self._cursor.batch_size:
-            self._cursor.resize(n)
-            self._changed()
+        self._change(Cursor.resize, n)
 
-    def _changed(self) -> None:
-        self.batch_size, self._is_replanned = self._cursor.batch_size, True
+    def _change(self, change: Callable[[Cursor, int], None], n: int) -> None:
+        cursor = self._cursor
+        before = cursor.epoch, cursor.step, cursor.batch_size
+        change(cursor, n)
+        if not self._counts["batches"]:
+            self._early_changes.append((change, n))
+        if before == (cursor.epoch, cursor.step, cursor.batch_size):
+            return
+        self.batch_size, self._is_replanned = cursor.batch_size, True
         if self._lightning:
             self._lightning.recount()
 
@@ -192,9 +198,10 @@ class Loader:
         # From the end of an epoch, Lightning resumes with this number and no state. When it does
         # load a state, the number may be one too high: it counts an epoch cut short by max_steps.
         if not self._resumed:
-            if loop:
-                loop.restore_unused_state(epoch)
+            is_restored = loop and loop.restore_unused_state(epoch)
             self.set_epoch(epoch)
+            for change, n in self._early_changes if is_restored else ():
+                change(self._cursor, n)
             self.batch_size = self._cursor.batch_size
         if loop:
             loop.announce()

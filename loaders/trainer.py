@@ -16,7 +16,7 @@ from loaders.errors import ShardcatError, UsageError, warn_once
 from loaders.feed.evaluation import Evaluation, is_filler, without_flag
 from loaders.feed.pack import FLASH_KEYS, IGNORED
 from loaders.loader import Loader
-from loaders.order.state import STATE_FILE
+from loaders.order.state import STATE_FILE, planned_after
 from loaders.padding import Pad
 
 __all__ = ["Trainer"]
@@ -222,6 +222,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"{checkpoint} made an update of every {state[_ACCUMULATION]} batches, and this "
                 f"Trainer of every {now}. Resume with the same gradient_accumulation_steps, and "
                 "change the batch size with the Loader's set_batch_size."
+            )
+        manifest = self._loader._cursor.refresh().manifest
+        if self.args.max_steps <= 0 and planned_after(state, manifest) is not None:
+            raise UsageError(
+                f"num_train_epochs would count the updates of {checkpoint} as if they were of "
+                f"{manifest.path}, and stop early. Give max_steps: those so far, and "
+                f"{-(-len(self._loader) // now):,} for each epoch of this manifest."
             )
         if self._loader._cursor.loaded != state:  # Else the user has, and may have moved on.
             self._loader.load_state_dict(state)

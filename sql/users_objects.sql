@@ -1,6 +1,6 @@
 -- The names of the tables, views and macros that may be a user's own.
-SELECT table_name FROM duckdb_tables() WHERE schema_name != '_index'
+SELECT table_name FROM duckdb_tables() WHERE NOT temporary AND schema_name != '_index'
 UNION ALL
-SELECT view_name FROM duckdb_views() WHERE NOT internal AND schema_name NOT IN ('_index', 'by_dataset')
+SELECT view_name FROM duckdb_views() WHERE NOT internal AND NOT temporary AND schema_name NOT IN ('_index', 'by_dataset')
 UNION ALL
-SELECT function_name FROM duckdb_functions() WHERE NOT internal AND schema_name != '_index'
+SELECT function_name FROM duckdb_functions() WHERE NOT internal AND database_name != 'temp' AND schema_name != '_index'

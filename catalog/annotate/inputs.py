@@ -10,16 +10,19 @@ from collections.abc import Collection, Iterable
 import pyarrow as pa
 import xxhash
 
+from catalog.annotate.where import PartOfShard
 from loaders import storage
 from loaders.manifest.header import INFERRED
 from loaders.read.sequential import Shard
 
 Signatures = dict[str, str]
+WHERE = "@where"
+"""In place of a column: which rows --where chose, unless it chose all."""
 
 
 def signatures(shard: Shard) -> Signatures:
     """For each column of a sidecar or annotation, a text that changes when its values do."""
-    found = {}
+    found = {WHERE: xxhash.xxh3_128_hexdigest(shard.bits)} if isinstance(shard, PartOfShard) else {}
     for column in (column for column in shard.dataset.columns if column.part):
         if column.part == INFERRED:
             values = shard.entries[""].file.layout.extra.get("inferred", {})
@@ -36,6 +39,12 @@ def signatures(shard: Shard) -> Signatures:
     return found
 
 
+def state_of(shards: Iterable[Shard], column: str) -> str:
+    """It changes whenever these shards' rows, or their values in the column, do."""
+    each = ((shard.id, signatures(shard)) for shard in shards)
+    return storage.digest([(at, found.get(column), found.get(WHERE)) for at, found in each])[:12]
+
+
 def output_digests(table: pa.Table) -> Signatures:
     digests = {}
     for name in table.schema.names:
@@ -49,6 +58,8 @@ def output_digests(table: pa.Table) -> Signatures:
 def is_stale(shard: Shard, part: str, declared: Collection[str] | None) -> bool:
     """Whether an input of the shard's result has changed."""
     recorded = shard.entries[part].file.layout.extra.get("inputs")
+    if isinstance(shard, PartOfShard) and WHERE not in (recorded or ()):
+        return True
     if recorded is not None:
         return bool(recorded) and not recorded.items() <= signatures(shard).items()
     # A result with no record is older than any result that has one.

@@ -6,16 +6,24 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from catalog.annotate.annotators.base import ATTRIBUTES, Annotator
+from catalog.annotate.annotators.base import ATTRIBUTES, STATE, Annotator, Scope
 from catalog.annotate.inputs import dependents, is_stale
-from catalog.annotate.worker import Job, annotate_shard, clear_claims, forget_function, help_with
+from catalog.annotate.where import narrowed
+from catalog.annotate.worker import (
+    Job,
+    annotate_shard,
+    clear_claims,
+    forget_function,
+    help_with,
+    preparing,
+)
 from catalog.build import commit
 from catalog.build.autosave import saving
 from catalog.build.request import annotation_root
 from catalog.build.scan import Place, ShardScan
 from catalog.db import locks, records
 from catalog.db.connection import Connection, open_catalog, scalar, transaction
-from catalog.db.records import Dataset
+from catalog.db.records import Call, Dataset
 from catalog.db.sqltext import script
 from catalog.jobs.cluster import Cluster
 from catalog.jobs.pool import Workers, choose_workers, map_shards
@@ -45,13 +53,15 @@ def annotate(
     batch_size: int,
     redo: bool,
     workers: Cluster | int | None,
+    call: Call,
 ) -> AnnotateReport:
+    """`call` is recorded, and may have a `where`."""
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
     work, helped = f"the annotation {annotator.name!r} of {name!r}", None
     with ExitStack() as stack:
         stack.callback(forget_function)
-        run = _Run(db, name, annotator, batch_size, workers, uuid.uuid4().hex)
+        run = _Run(db, name, annotator, batch_size, workers, call, uuid.uuid4().hex)
         for last_try in locks.tries(f"{work} in {db}"):
             try:
                 announce = stack.enter_context(locks.claim_now(db, work))
@@ -59,7 +69,7 @@ def annotate(
             except locks.LockedError:
                 # The run that has the claim commits all shards. Others compute some for it.
                 version = locks.note_of(db, work)
-                if version.rpartition("#")[0] == annotator.identity:
+                if version.rpartition("#")[0] == annotator.identity and not call.get("where"):
                     stack.enter_context(locks.waiting())
                     helped = _help(run, version)
                     announce = stack.enter_context(locks.claim(db, work))
@@ -79,6 +89,7 @@ class _Run:
     annotator: Annotator
     batch_size: int
     workers: Cluster | int | None
+    call: Call
     id: str
 
     def worker_count(self, todo: list[Shard]) -> Workers:
@@ -94,25 +105,47 @@ class _Found:
         with open_catalog(run.db) as connection:
             self.dataset = dataset = records.load_dataset(connection, run.db, run.name)
             self.version = next(iter(_versions(connection, dataset, part)), "")
-            shards = records.load_shards(connection, {run.name: dataset})
+            datasets = records.load_datasets(connection, run.db)
+            shards = _filled_shards(connection, dataset)
+            if where := run.call.get("where"):
+                shards = narrowed(connection, datasets, dataset, shards, where, part)
             self._catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
-        self.shards = [shard for shard in shards if shard.good_rows]
+
+        def shards_of(name: str) -> list[Shard]:
+            with open_catalog(run.db) as connection:
+                return _filled_shards(connection, datasets[name])
+
+        self.shards, self.scope = shards, Scope(shards, datasets, shards_of)
         self.stale = {s.id for s in self.shards if part in s.entries and is_stale(s, part, inputs)}
         self.readers = dependents(self.shards, part)
-        self.root = dataset.roots.get(annotation_root(dataset)) or Root(
-            annotation_root(dataset), run.name, f"{run.db}.annotations", ""
-        )
+        self.root = annotations_root(run.db, dataset)
+
+    def folder(self, version: str) -> Place:
+        part = self._run.annotator.name
+        relative = f"{self.dataset.id}/{storage.digest(self._catalog_id, part, version)}"
+        return Place(f"{self.root.path}/{relative}", self.root.name, relative)
+
+    def prepare(self, version: str) -> None:
+        with preparing(folder := self.folder(version)):
+            self._run.annotator.prepare(self.scope, Path(folder.path))
 
     def job(self, shard: Shard, version: str, decided: dict[str, bool]) -> Job:
-        run, part = self._run, self._run.annotator.name
-        relative = f"{self.dataset.id}/{storage.digest(self._catalog_id, part, version)}"
+        run, part, folder = self._run, self._run.annotator.name, self.folder(version)
         # An annotation that is being replaced is no input to its successor.
         inputs = [column for column in shard.dataset.columns if column.part != part]
         shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
-        folder = Place(f"{self.root.path}/{relative}", self.root.name, relative)
         return Job(
             run.id, run.annotator, run.batch_size, shard, folder, dict(decided), self.readers
         )
+
+
+def annotations_root(db: Path, dataset: Dataset) -> Root:
+    name = annotation_root(dataset)
+    return dataset.roots.get(name) or Root(name, dataset.name, f"{db}.annotations", "")
+
+
+def _filled_shards(connection: Connection, dataset: Dataset) -> list[Shard]:
+    return [s for s in records.load_shards(connection, {dataset.name: dataset}) if s.good_rows]
 
 
 def _help(run: _Run, version: str) -> int:
@@ -120,6 +153,7 @@ def _help(run: _Run, version: str) -> int:
     found, part = _Found(run), run.annotator.name
     done = {s.id for s in found.shards if part in s.entries and found.version == version}
     todo = [s for s in reversed(found.shards) if s.id not in done or s.id in found.stale]
+    found.prepare(version)
     jobs = (found.job(shard, version, {}) for shard in todo)
     with closing(map_shards(help_with, jobs, run.worker_count(todo))) as computed:
         return sum(computed)
@@ -129,16 +163,25 @@ def _lead(run: _Run, redo: bool, announce: Callable[[str], None]) -> AnnotateRep
     db, name, annotator, found = run.db, run.name, run.annotator, _Found(run)
     dataset, shards, stale, readers = found.dataset, found.shards, found.stale, found.readers
     _check(dataset, annotator, shards)
+    annotator.bind(found.scope)
     part, current = annotator.name, found.version
     if ATTRIBUTES in annotator.identity and not redo:
         current = _adopt(db, dataset, annotator, current)
     # With no result to keep it starts afresh, so that old types do not widen the new ones.
     all_stale = all(shard.id in stale for shard in shards if part in shard.entries)
     version = _choose_version(annotator, current, redo, all_stale)
-    announce(version)
+    announce("" if run.call.get("where") else version)  # Only equal runs may help.
     resumed, own, decided = version == current, _own(dataset, part), dict(dataset.settings.payload)
-    decided |= {c.field: c.payload for c in own if resumed and c.payload is not None}
-    todo = [s for s in shards if not (resumed and _keep_result(s, part) and s.id not in stale)]
+    # After `build --index`, the stored results are indexed anew.
+    reindexes = any(c.payload not in (None, decided.get(c.field, c.payload)) for c in own)
+    decided = {c.field: c.payload for c in own if resumed and c.payload is not None} | decided
+    is_kept = resumed and not reindexes
+    todo = [s for s in shards if not (is_kept and _keep_result(s, part) and s.id not in stale)]
+    before = dataset.settings.annotations.get(part, {})
+    if (was := before.get("where")) not in (None, now := run.call.get("where")) and now:
+        log.warning("%r was computed where %s. Rows outside the new --where get NULL.", part, was)
+    if todo:
+        found.prepare(version)
     ids = {shard.name: shard.id for shard in todo}
     report = AnnotateReport(name, [column.name for column in own], 0, len(shards) - len(todo))
 
@@ -146,8 +189,10 @@ def _lead(run: _Run, redo: bool, announce: Callable[[str], None]) -> AnnotateRep
         return found.job(shard, version, decided)
 
     def save(scans: list[ShardScan]) -> None:
+        nonlocal reindexes
         if scans:
-            report.columns = _commit(db, name, found.root, part, version, scans, ids)
+            report.columns = _commit(run, found.root, version, scans, ids, reindexes)
+            reindexes = False
 
     empty, warnings = 0, list[str]()
     with (
@@ -166,8 +211,16 @@ def _lead(run: _Run, redo: bool, announce: Callable[[str], None]) -> AnnotateRep
                 scan = annotate_shard(job(shard))
             add(scan)
             report.annotated += 1
-            empty += min(found.values.null_count for found in scan.fields().values())
+            nulls = min((found.values.null_count for found in scan.fields().values()), default=0)
+            empty += max(nulls - (shard.rows - shard.good_rows), 0)
             step()
+    annotator.finish(Path(found.folder(version).path))
+    if not todo and own and before != run.call:
+        with suppress(ShardcatError), transaction(db) as connection:  # It may be read-only.
+            (dataset := records.load_dataset(connection, db, name)).settings.annotations[part] = (
+                run.call
+            )
+            records.save_dataset(connection, db, dataset)
     warn_all(warnings[:1])
     if empty and annotator.NULL_WARNING:
         log.warning(annotator.NULL_WARNING, plural(empty, "row"))
@@ -203,8 +256,11 @@ def _choose_version(annotator: Annotator, current: str, redo: bool, afresh: bool
         return f"{annotator.identity}#{uuid.uuid4().hex}"
     if text == annotator.identity and not afresh:
         return current
-    if current and text != annotator.identity:
-        was, now = (identity.partition(ATTRIBUTES)[0] for identity in (text, annotator.identity))
+    if current and text.partition(STATE)[0] != annotator.identity.partition(STATE)[0]:
+        was, now = (
+            identity.partition(ATTRIBUTES)[0].partition(STATE)[0]
+            for identity in (text, annotator.identity)
+        )
         was += " with other values" * (was == now)
         log.warning("Replacing %r, which was the %s. Another --as keeps both.", annotator.name, was)
     # Not random, so that a rerun finds the files of a run that was killed before any commit.
@@ -246,14 +302,9 @@ def _keep_result(shard: Shard, part: str) -> bool:
 
 
 def _commit(
-    db: Path,
-    name: str,
-    root: Root,
-    part: str,
-    version: str,
-    scans: list[ShardScan],
-    ids: dict[str, int],
+    run: _Run, root: Root, version: str, scans: list[ShardScan], ids: dict[str, int], afresh: bool
 ) -> list[str]:
+    db, name, part = run.db, run.name, run.annotator.name
     with transaction(db) as connection:
         dataset = records.load_dataset(connection, db, name)
         dataset.roots.setdefault(root.name, root)
@@ -261,7 +312,10 @@ def _commit(
         now = dict(connection.sql(f"SELECT shard, shard_id FROM {mine}").fetchall())
         # A build may have replaced a shard while its annotation was computed.
         scans = [scan for scan in scans if now.get(scan.shard) == ids[scan.shard]]
-        outdated = any(other != version for other in _versions(connection, dataset, part))
+        dataset.settings.annotations[part] = run.call
+        if run.annotator.MACROS:
+            connection.execute(script(run.annotator.MACROS))
+        outdated = afresh or any(other != version for other in _versions(connection, dataset, part))
         if outdated:
             commit.drop_parts(connection, dataset, [part])
         touched = commit.write_scans(connection, dataset, scans, version)

@@ -4,7 +4,7 @@ import json
 import os
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from catalog.annotate.annotators.base import Annotator
-from catalog.annotate.inputs import Signatures, output_digests, signatures
+from catalog.annotate.inputs import WHERE, Signatures, output_digests, signatures
 from catalog.annotate.results import named_columns, one_table
 from catalog.annotate.watch import Watcher
 from catalog.build.index_file import index_file
@@ -52,8 +52,8 @@ def annotate_shard(job: Job) -> ShardScan:
     with _claim(job, wait=True):
         place, warnings = _written(job)
     path = place.path
-    file = File(path, Options())
-    index = index_file(file, "arrow", job.payload.get)
+    file, default = File(path, Options()), False if job.annotator.IS_INDEXED else None
+    index = index_file(file, "arrow", lambda field: job.payload.get(field, default))
     with storage.reading(path, "arrow"):
         table = pa.ipc.open_stream(storage.map_file(path)).read_all()
     file.layout.extra |= {"inputs": _inputs_of(table.schema), "outputs": output_digests(table)}
@@ -79,12 +79,20 @@ def clear_claims(folder: Place) -> None:
             pass
 
 
+def preparing(folder: Place) -> AbstractContextManager[None]:
+    return _lock(folder, "all", wait=True)
+
+
+def _claim(job: Job, wait: bool) -> AbstractContextManager[None]:
+    return _lock(job.folder, job.shard.id, wait)
+
+
 @contextmanager
-def _claim(job: Job, wait: bool) -> Iterator[None]:
+def _lock(folder: Place, name: object, wait: bool) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            Path(job.folder.path).mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(Path(job.folder.path, f".{job.shard.id}.lock"), wait=wait))
+            Path(folder.path).mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(Path(folder.path, f".{name}.lock"), wait=wait))
         except BlockingIOError:
             raise
         except OSError:
@@ -110,14 +118,17 @@ def _written(job: Job) -> tuple[Place, list[str]]:
             pa.OSFile(str(scratch), "wb") as sink,
             pa.ipc.new_stream(sink, table.schema) as writer,
         ):
-            writer.write_table(table.combine_chunks())
+            if table.num_columns:
+                writer.write_table(table.combine_chunks())
+            else:  # --where chose no row. Only a batch keeps its length without columns.
+                writer.write_batch(pa.record_batch({"": pa.nulls(job.shard.rows)}).select([]))
     return place, warnings
 
 
 def _place(job: Job) -> Place:
     """A result from the present inputs, or else a free name. Manifests may need the others."""
     now, folder = signatures(job.shard), job.folder
-    declared = now.keys() & (job.annotator.inputs or ())
+    declared = now.keys() & {WHERE, *(job.annotator.inputs or ())}
     for number in count():
         name = f"{job.shard.id}-{number}.arrows" if number else f"{job.shard.id}.arrows"
         if not os.path.exists(path := f"{folder.path}/{name}"):
@@ -149,15 +160,15 @@ def _watcher(job: Job) -> Watcher:
 
 
 def _compute(job: Job, watcher: Watcher) -> pa.Table:
-    shard, results = job.shard, []
+    shard, results, done = job.shard, [], []
     if job.annotator.TAKES_PATHS:
         columns = [replace(column, home=None) for column in shard.dataset.columns]
         shard = replace(shard, dataset=replace(shard.dataset, columns=columns))
     present = {column.name for column in shard.dataset.columns} & set(job.annotator.OPTIONAL)
     notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
     for batch in shard.batches(job.annotator.inputs, job.batch_size):
-        first, last = (batch["sample_id"][at].as_py() & ROW_MASK for at in (0, -1))
-        where = f"{shard.path} rows {first:,} to {last:,}"
+        done.append(rows := batch["sample_id"].to_numpy() & ROW_MASK)
+        where = f"{shard.path} rows {rows[0]:,} to {rows[-1]:,}"
         try:
             result = watcher(batch.replace_schema_metadata(notes))
             made = named_columns(result, job.annotator.prefix, batch.num_rows)
@@ -168,13 +179,14 @@ def _compute(job: Job, watcher: Watcher) -> pa.Table:
         except Exception as error:
             raise RowError(f"{where}: the {job.annotator.identity} {_raised(error)}") from error
     try:
-        table = one_table(results)
+        table = one_table(results) if results else pa.table({})
     except ShardcatError as error:
         raise ShardcatError(f"{shard.path}: {error}") from None
-    if bad := shard.entries[""].file.bad_rows:
-        is_bad = np.isin(np.arange(shard.rows), list(bad))
-        table = table.take(pa.array(np.cumsum(~is_bad) - 1, mask=is_bad))
-    read = {*watcher.named, *(job.annotator.inputs or ())}
+    if 0 < table.num_rows < shard.rows:  # The others are bad, or not chosen.
+        places = np.full(shard.rows, -1)
+        places[np.concatenate(done)] = np.arange(table.num_rows)
+        table = table.take(pa.array(places, mask=places < 0))
+    read = {WHERE, *watcher.named, *(job.annotator.inputs or ())}
     if watcher.read_all and job.annotator.inputs is None:
         # Without its dependents, or the two would make each other stale for ever.
         read |= {c.name for c in shard.dataset.columns if c.part not in job.dependents}

@@ -199,16 +199,19 @@ class _Part:
         return self.batch.__arrow_c_stream__(requested_schema)
 
 
+def draw_seed(dataset: str, shard: str) -> int:
+    """What the `draw_key`s of a shard's rows are made from."""
+    return int.from_bytes(hashlib.blake2b(f"{dataset}\0{shard}".encode(), digest_size=8).digest())
+
+
 def _new_rows(
     dataset: Dataset, shard_id: int, scan: ShardScan, start: int, end: int
 ) -> pa.RecordBatch:
     rows = np.arange(start, end)
-    name = f"{dataset.name}\0{scan.shard}".encode()
-    key = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
     columns = {
         "sample_id": (shard_id << 32) + rows,
         "shard_id": np.full(len(rows), shard_id),
-        "draw_key": subkeys(key, rows),
+        "draw_key": subkeys(draw_seed(dataset.name, scan.shard), rows),
     }
     for part in dict.fromkeys(["", *(column.part for column in dataset.columns)]):
         columns |= _part_columns(dataset, part, scan, start, end)

@@ -256,7 +256,8 @@ class _Build:
             dataset = replace(wanted, columns=[])
             commit.create_dataset(connection, dataset)
             return dataset, None
-        dataset = replace(old, settings=wanted.settings, roots=old.roots | wanted.roots)
+        settings = replace(wanted.settings, annotations=old.settings.annotations)
+        dataset = replace(old, settings=settings, roots=old.roots | wanted.roots)
         if dropped := old.settings.sidecars.keys() - wanted.settings.sidecars.keys():
             commit.drop_parts(connection, dataset, dropped)
         return dataset, None if dropped else views.expression(old, "tokens")

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from catalog.cli import build, demo, inspect, query, remaining, select, show
+from catalog.cli import build, dedup, demo, inspect, query, remaining, select, show
 from catalog.cli.terminal import printable
 from loaders.errors import ShardcatError, UsageError
 
@@ -55,7 +55,7 @@ def commands() -> None:
 
 
 for _command in (
-    *(demo.demo, build.build, build.annotate, query.query),
+    *(demo.demo, build.build, build.annotate, dedup.dedup, query.query),
     *(select.select, select.mix, remaining.remaining, select.export),
     *(show.show, inspect.report, inspect.diff, inspect.trace),
     *(inspect.verify, inspect.cache, query.shell, build.drop),

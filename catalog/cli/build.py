@@ -93,6 +93,7 @@ def _annotator_flags(command: options.Command) -> options.Command:
 @click.option(
     "--as", "as_", metavar="NAME", help="The new column's name, or the prefix of several."
 )
+@click.option("--where", metavar="SQL", help="Only for the rows that meet this condition.")
 @click.option("--batch-size", metavar="N", default=256, show_default=True, help="Rows per call.")
 @click.option("--redo", is_flag=True, help="Compute all shards again, as after changing the code.")
 @options.workers
@@ -101,6 +102,8 @@ def _annotator_flags(command: options.Command) -> options.Command:
 @options.db
 def annotate(catalog: Catalog, dataset: str, **settings: Any) -> None:
     """Add computed columns to a dataset. A rerun does only what is missing.
+
+    With no option, it brings all the dataset's annotations up to date.
 
     \b
     Example:

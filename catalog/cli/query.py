@@ -47,7 +47,7 @@ def query(
     if output is None and reuse:
         raise UsageError("--reuse keeps a manifest. Give -o OUT.")
     if output is None:
-        with catalog._session(with_) as (connection, datasets), explained(datasets):
+        with catalog._session(with_, text) as (connection, datasets), explained(datasets):
             query_output.print_result(run_query(connection, text, datasets), format or "table", raw)
         return
     if format:

@@ -46,7 +46,7 @@ def print_unseen(heading: str, parts: Sequence[ComponentReport | DomainReport]) 
     say()
     say("Left by the earlier runs:")
     _print_known(
-        [heading, "unseen rows", "unseen tokens", "repeats here"],
+        [heading, "unseen rows", "unseen tokens", "rows seen again"],
         [
             [p.name, p.unseen_rows, p.unseen_tokens, max(p.rows - (p.unseen_rows or 0), 0)]
             for p in shown
@@ -56,4 +56,7 @@ def print_unseen(heading: str, parts: Sequence[ComponentReport | DomainReport]) 
 
 def _print_known(names: list[str], rows: list[list[object]]) -> None:
     known = [at for at in range(len(names)) if any(row[at] is not None for row in rows)]
-    print_table([names[at] for at in known], [[row[at] for at in known] for row in rows])
+    print_table(
+        [names[at] for at in known],
+        [["" if row[at] is None else row[at] for at in known] for row in rows],
+    )

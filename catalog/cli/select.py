@@ -78,10 +78,11 @@ def _print_selection(report: SelectReport, output: str, aside: bool) -> None:
         _print_domains(report, domains if len(domains) <= _MOST_DOMAINS else short[:_MOST_DOMAINS])
     distinct = sum(d.distinct_rows for d in domains)
     most = max(d.most_copies for d in domains)
+    alone = "none repeats" if domains[0].unseen_rows is None else "none is listed twice"
     repeats = f"{report.rows - distinct:,} are repeats, up to {most:,} copies of a row"
     say(
         f"{output}: {plural(report.rows, 'row')}{' (reused)' * report.reused}; "
-        f"{repeats if most > 1 else 'none repeats'}. "
+        f"{repeats if most > 1 else alone}. "
         f"Wanted {report.wanted:,} {unit}, delivered {report.delivered:,}.",
         aside,
     )

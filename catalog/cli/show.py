@@ -95,8 +95,12 @@ def _print_manifest(facts: dict[str, Any]) -> None:
     lines = facts["sql"].strip().splitlines()
     if facts["generated_sql"]:
         say(f"Its {plural(len(lines), 'line')} of generated SQL are in the output of --json.")
-    else:
+    elif not facts["recipe"]:
         click.echo(printable("\n".join(lines), keep="\n\t"))
+    if facts["recipe"]:
+        say()
+        say("To make it again, in an empty folder:")
+        click.echo(printable("\n".join(facts["recipe"]), keep="\n\t"))
 
 
 def headline(facts: dict[str, Any]) -> str:

@@ -5,14 +5,14 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from catalog.db.connection import Connection, registered
-from catalog.db.sqltext import script
+from catalog.db.sqltext import names_in, script
 from loaders import storage
 from loaders.arrays.columns import is_list
 from loaders.arrays.from_json import numeric_kind
@@ -33,6 +33,12 @@ BUILT_IN = (
     *("sample_id", "dataset", "shard_id", "shard", "shard_index", "row_idx", "dataset_row"),
     *("source", "domain", "tokens", "draw_key"),
 )
+
+
+Call: TypeAlias = dict[str, Any]
+"""The arguments of `Catalog.annotate` or `dedup` as JSON, with the working `folder` as seen from
+the catalog's, and the names of those that may be `paths` from it. A `function` that only
+Python can give is None."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,8 @@ class Settings:
     """The columns that come from the shards' paths, with their types as `Column` stores them."""
     infers_roles: bool = False
     """Whether such a column may be `source`, `domain` or `tokens` unasked. Version 1 had none."""
+    annotations: dict[str, Call] = field(default_factory=dict)
+    """How each was last asked for."""
 
 
 def type_bytes(kind: pa.DataType) -> bytes:
@@ -124,6 +132,23 @@ class Dataset:
     @property
     def annotations(self) -> set[str]:
         return {column.part for column in self.columns} - {"", *self.settings.sidecars}
+
+    @property
+    def calls(self) -> dict[str, Call]:
+        """Its annotations that have a record: as they were made, but each after those it names."""
+        left = {p: call for p, call in self.settings.annotations.items() if p in self.annotations}
+        ordered: dict[str, Call] = {}
+
+        def add(part: str) -> None:
+            named = names_in(" ".join(map(str, (call := left.pop(part)).values())))
+            for column in self.columns:
+                if column.part in left and named & {column.name.lower(), column.sql_name.lower()}:
+                    add(column.part)
+            ordered[part] = call
+
+        while left:
+            add(next(iter(left)))
+        return ordered
 
     @property
     def inferred(self) -> list[Column]:

@@ -13,6 +13,9 @@ _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "sql" if (_PACKAGE / "sql").is_dir() else _PACKAGE.with_name("sql")
 
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
+_TOKEN = re.compile(
+    r"""'[^']*'|--[^\n]*|/\*.*?\*/|"(?P<quoted>(?:[^"]|"")*)"|(?P<bare>\w+)""", re.DOTALL
+)
 _TYPES = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",
@@ -51,6 +54,12 @@ def quoted(name: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def names_in(sql: str) -> set[str]:
+    """Its words and quoted names, in lower case, but not those in its strings and comments."""
+    found = (match["quoted"] or match["bare"] for match in _TOKEN.finditer(sql.lower()))
+    return {name.replace('""', '"') for name in found if name}
 
 
 def is_numeric(sql_name: str) -> bool:

@@ -12,6 +12,7 @@ from catalog.db.sqltext import sql_type
 from catalog.inspect.listing import Listing, Workspace, facets_of
 from catalog.inspect.tallies import amounts, mixture_of, tally
 from catalog.inspect.verify import manifest_tasks
+from catalog.query.recipe import recipe_of
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import INFERRED
@@ -100,6 +101,7 @@ def manifest_facts(connection: Connection, manifest: Manifest, listing: Listing)
         # A version-1 manifest keeps the fingerprint that it was written with.
         "fingerprint": header.fingerprint if manifest.stored.version == 1 else manifest.fingerprint,
         "command": header.origin.command,
+        "recipe": recipe_of(manifest) if header.origin.recipe else [],
         "sql": header.origin.sql,
         "generated_sql": bool(header.origin.report),
     }

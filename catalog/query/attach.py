@@ -43,8 +43,7 @@ def attach(connection: Connection, name: str, path: str) -> None:
             with registered(connection, "@incoming", translated_table(connection, Manifest(path))):
                 connection.execute(f'CREATE TEMP TABLE {quoted(name)} AS FROM "@incoming"')
         elif split_name(path)[1] == ".txt":
-            with open_utf8(File(path, Options())) as (stream, _):
-                words = stream.read().decode().split()
+            words = read_text(path).split()
             _store(connection, name, pa.table({"value": pa.array(words, pa.large_string())}))
         elif (kind := formats.detect(path)) == "parquet" and not paths.is_url(path):
             source = f"read_parquet({literal(glob.escape(path))}, hive_partitioning = false)"
@@ -55,6 +54,11 @@ def attach(connection: Connection, name: str, path: str) -> None:
 
 def is_manifest(path: str | os.PathLike[str]) -> bool:
     return starts_manifest(storage.read_range(os.fspath(path), 0, 1 << 16))
+
+
+def read_text(path: str) -> str:
+    with reading(path, "text"), open_utf8(File(path, Options())) as (stream, _):
+        return str(stream.read().decode())
 
 
 def read_table(path: str, format_name: str) -> pa.Table:

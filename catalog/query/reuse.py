@@ -25,6 +25,7 @@ _READS_FILES = re.compile(
 )
 _OF_ALL_DATASETS = {"samples", "shards", "datasets", "bad_shards", "bad_rows", "_index"}
 _BUILT_IN = {*_OF_ALL_DATASETS, "uniform", "gumbel", "bucket"}
+_BUILT_IN |= {"gopher_quality", "gopher_repetition", "fineweb_quality"}
 
 
 @dataclass(frozen=True)
@@ -79,15 +80,24 @@ def _digest(db: Path, command: Command) -> str:
 
 def _state(connection: Connection, db: Path, text: str) -> list[object]:
     """Of the part of the catalog that this SQL may read. In doubt, that is all of it."""
-    own = (name.lower() for (name,) in connection.sql(script("users_objects")).fetchall())
-    if any(name in text for name in own if name not in _BUILT_IN):
+    if own_objects_in(connection, text):
         return [storage.stat(str(path)) for path in (db, Path(f"{db}.wal")) if path.exists()]
-    reads_all = not _OF_ALL_DATASETS.isdisjoint(re.findall(r"\w+", text))
+    datasets = records.load_datasets(connection, db)
     return [
         (repr(dataset), connection.sql(script("dataset_state", id=dataset.id)).fetchall())
-        for name, dataset in records.load_datasets(connection, db).items()
-        if reads_all or any(spelled in text for spelled in _spellings(name.lower()))
+        for dataset in map(datasets.__getitem__, datasets_read(datasets, text))
     ]
+
+
+def own_objects_in(connection: Connection, text: str) -> set[str]:
+    """The user's tables, views and macros that this SQL, in lower case, may name."""
+    own = (name.lower() for (name,) in connection.sql(script("users_objects")).fetchall())
+    return {name for name in own if name in text and name not in _BUILT_IN}
+
+
+def datasets_read(names: Iterable[str], text: str) -> list[str]:
+    reads_all = not _OF_ALL_DATASETS.isdisjoint(re.findall(r"\w+", text))
+    return [n for n in names if reads_all or any(each in text for each in _spellings(n.lower()))]
 
 
 def _spellings(name: str) -> Iterable[str]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from catalog.db.connection import Connection, scalar
 from catalog.db.records import Column, Dataset
-from catalog.db.sqltext import quoted
+from catalog.db.sqltext import literal, quoted
 from loaders.arrays.widen import HUGE
 from loaders.errors import ShardcatError, UsageError
 
@@ -63,7 +63,8 @@ def _remedy(message: str, datasets: dict[str, Dataset]) -> str:
 def _is_payload(column: Column) -> str:
     return (
         f"{column.name!r} is payload: it stays in the shards, and comes in the rows of "
-        f"a manifest. Use {column.sql_name}, or build with --index {column.name}."
+        f"a manifest. Use {column.sql_name} or payload(sample_id, {literal(column.name)}), "
+        f"or build with --index {column.name}."
     )
 
 

@@ -5,14 +5,17 @@ import os
 import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
 from typing import Any, TypeAlias
 
+from catalog.query.attach import is_manifest
 from loaders import storage
-from loaders.errors import ShardcatError, UsageError, reason
+from loaders.errors import ShardcatError, UsageError, listed, reason
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import EarlierRun
 from loaders.order.plan import Plan
-from loaders.order.state import STATE_FILE, read_state, save_state
+from loaders.order.state import STATE_FILE, cut_short, read_state, save_state
 from loaders.storage import paths
 
 State: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
@@ -34,7 +37,7 @@ class Run:
         options, epoch, step = read_state(state, manifest)
         if step > (steps := (plan := Plan(manifest, options)).steps_in(epoch)):
             raise ShardcatError(f"The loader state is at step {step:,} of only {steps:,}.")
-        known = save_state(manifest, options, epoch, step)
+        known = save_state(manifest, options, epoch, step, cut_short(state))
         return Run(plan, epoch, step, {name: state[name] for name in known if name in state})
 
     @property
@@ -61,6 +64,12 @@ def open_runs(after: After | None) -> list[Run]:
     pairs = after.items() if isinstance(after, Mapping) else after or ()
     runs: dict[str, Run] = {}
     for path, state in pairs:
+        if (
+            not isinstance(state, Mapping)
+            and storage.is_file(file := paths.absolute(state))
+            and is_manifest(file)
+        ):
+            raise UsageError(f"{file} is a manifest. Give the manifest first, and then its state.")
         run = Run.of(Manifest(path), state)
         if run.key not in runs or (run.epoch, run.step) > (runs[run.key].epoch, runs[run.key].step):
             runs[run.key] = run
@@ -101,6 +110,8 @@ def _earlier_manifest(later: Manifest, record: EarlierRun) -> Manifest:
 def _load(path: str) -> Any:
     if path.endswith(".ckpt"):
         return _from_lightning(path)
+    if inside := sorted(chain(Path(path).glob("checkpoint-*"), Path(path).glob("*.ckpt"))):
+        raise UsageError(f"{path} holds checkpoints: {listed(p.name for p in inside)}. Name one.")
     try:
         file = path if storage.is_file(path) else os.path.join(path, STATE_FILE)
         with storage.open_file(file) as stream:

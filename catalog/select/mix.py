@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,8 @@ from catalog.query.to_manifest import (
     ManifestReport,
     query_to_manifest,
     report_of,
-    this_command,
 )
-from catalog.select.mix_after import Unseen, takings
+from catalog.select.mix_after import Unseen, supplies, takings
 from catalog.select.passes import drawn, starts
 from catalog.select.seen import Seen
 from loaders.arrays.columns import Array
@@ -71,7 +70,7 @@ def mix(
     unit: str,
     size: int | str,
     seed: int,
-    digest: str,
+    origin: Origin,
     runs: Sequence[Run],
 ) -> MixReport:
     if unit not in ("rows", "tokens"):
@@ -94,7 +93,7 @@ def mix(
         if runs:
             seen = Seen(connection, runs)
             parts = [Unseen(seen, table, sizes_of(at)) for at, table in enumerate(tables)]
-            wanted = amounts(weights, [part.first_pass for part in parts], size, by_rows, False)
+            wanted = amounts(weights, supplies(parts, size), size, by_rows, False)
             more = takings(connection, parts, weights, wanted, keys)
             left = [part.counts() for part in parts]
         else:
@@ -121,7 +120,7 @@ def mix(
         {"name": n, "weight": w, "wanted": a, "available": t, **rest}
         for n, w, a, t, rest in planned
     ]
-    origin = Origin(this_command(), sql, {"unit": unit, "components": facts}, digest, after)
+    origin = replace(origin, sql=sql, report={"unit": unit, "components": facts}, after=after)
     refs = list(dict.fromkeys(name for manifest in inputs for name in manifest.header.refs))
     written = query_to_manifest(connection, datasets, sql, output, origin, refs, total_order=True)
     if "stage" in columns:

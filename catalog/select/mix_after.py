@@ -23,15 +23,20 @@ class Unseen:
         if sizes is None and "tokens" in table.schema.names and is_number(table["tokens"].type):
             self._tokens = table["tokens"].fill_null(0).to_numpy()
 
-    @property
-    def first_pass(self) -> int:
-        """The size of the rows that have come least."""
-        return max(1, int(self.sizes[self.times == self.times[self.sizes > 0].min()].sum()))
+    def size_at(self, times: int) -> int:
+        return int(self.sizes[self.times == times].sum())
 
     def counts(self) -> dict[str, int | None]:
         is_unseen = self.times == 0
         tokens = None if self._tokens is None else int(self._tokens[is_unseen].sum())
         return {"unseen_rows": int(is_unseen.sum()), "unseen_tokens": tokens}
+
+
+def supplies(parts: Sequence[Unseen], size: int | str) -> list[int]:
+    """What each has to give before it is used up: its unseen rows, if any component has some."""
+    if any(unseen := [part.size_at(0) for part in parts]):
+        return [amount or (0 if size == "longest" else 1 << 62) for amount in unseen]
+    return [max(1, part.size_at(part.times[part.sizes > 0].min())) for part in parts]
 
 
 def takings(

@@ -41,13 +41,10 @@ def drawn(sizes: Array, budget: int, key: int) -> Array:
 
 
 def levels(ids: Ints, seen: Array) -> Array:
-    """How often each row has come. A sample that is listed twice shares its count between them."""
-    if (np.diff(ids) > 0).all() or not len(at := np.flatnonzero(seen)):
+    """How often each row has come: in earlier runs, and higher up in its own manifest."""
+    if (np.diff(ids) > 0).all():
         return seen
-    _, samples, copies = np.unique(ids[at], return_inverse=True, return_counts=True)
-    shared = seen.copy()
-    shared[at] = (seen[at] + ranks_among_equals(samples)) // copies[samples]
-    return shared
+    return np.asarray(seen + ranks_among_equals(ids), seen.dtype)
 
 
 def least_seen(times: Array, sizes: Array, wanted: int, key: int) -> tuple[Array, Array]:

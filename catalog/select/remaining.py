@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from catalog.jobs.progress import log
+from catalog.query.recipe import Recipe
 from catalog.query.runs import Run, State, open_runs, records_of
 from catalog.query.to_manifest import ManifestReport, this_command
 from catalog.select.subset import subset
@@ -17,6 +19,7 @@ from loaders.errors import ShardcatError, UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
 from loaders.manifest.writer import write_manifest
+from loaders.order.rules import Weighted
 from loaders.order.seen import times_given, times_left
 from loaders.storage import paths
 
@@ -58,15 +61,34 @@ def remaining(path: _Path, state: State, output: _Path, seen: _Path | None) -> R
     given = times_given(run.plan, run.epoch, 0, run.step)
     if not (left := times_left(run.plan, run.epoch, run.step, given)).any():
         raise ShardcatError(
-            f"Epoch {run.epoch} has given every row of {manifest.path}, so none remains. "
+            f"Epoch {run.epoch} has given every row of {manifest.path}, so none remains, and "
+            "that manifest lists the rows seen. "
             "To go on with other rows, use `catalog select` or `catalog mix` with --after."
         )
+    if isinstance(run.plan.options.shuffle, Weighted):
+        log.warning(
+            "The rows that remain are the draws to come, repeats included. Train on them with "
+            "shuffle=True, since Weighted would weigh them twice."
+        )
     parts = list(_progress(manifest, given, left))
-    rest = _write(run, left, True, output, Origin(this_command(), "", after=after))
-    past = None if seen is None else _write(run, given, False, seen, Origin(this_command(), ""))
+    rest = _write(run, left, True, output, replace(_origin(run, output, None), after=after))
+    past = None if seen is None else _write(run, given, False, seen, _origin(run, seen, output))
     return RemainingReport(
         **vars(rest), epoch=run.epoch, step=run.step, components=parts, seen=past
     )
+
+
+def _origin(run: Run, path: _Path, rest: _Path | None) -> Origin:
+    """For the manifest at `path`, which is that of --seen if the `rest` lies elsewhere."""
+    recipe = Recipe(path)
+    words = [
+        "remaining",
+        recipe.input(run.plan.manifest.path),
+        "--state",
+        recipe.json_file(run.state),
+    ]
+    words += ["-o"] if rest is None else ["-o", f"./{os.path.basename(path)}.rest", "--seen"]
+    return Origin(this_command(), "", recipe=recipe.steps((), words))
 
 
 def _write(run: Run, times: Array, is_late: bool, path: _Path, origin: Origin) -> ManifestReport:

@@ -11,13 +11,15 @@ from catalog.db.connection import Connection, scalar
 from catalog.db.records import Dataset
 from catalog.db.sqltext import literal, quoted, script
 from catalog.query.attach import attach, is_manifest
+from catalog.query.recipe import Recipe, flags
 from catalog.query.reuse import Command
 from catalog.query.run import explained, last_statement, namesake, refuse_namesakes
 from catalog.query.runs import records_of
-from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of, this_command
+from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of
 from catalog.select.request import Selection
 from catalog.select.script import Script, Source, held_out_query, make_script
 from catalog.select.seen import Seen
+from catalog.select.weights import read_entries
 from loaders import storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.manifest.file import Manifest
@@ -69,7 +71,7 @@ def select(
     datasets: dict[str, Dataset],
     request: Selection,
     output: str | os.PathLike[str],
-    inputs: str,
+    origin: Origin,
 ) -> SelectReport:
     after = records_of(request.after, output)
     if request.after:
@@ -99,9 +101,8 @@ def select(
         "no_score": no_score,
         "no_tokens": no_tokens,
     }
-    origin = Origin(
-        this_command(), steps.text, facts | {"domains": list(map(asdict, domains))}, inputs, after
-    )
+    facts_kept = facts | {"domains": list(map(asdict, domains))}
+    origin = replace(origin, sql=steps.text, report=facts_kept, after=after)
     held_out = [shard_id for (shard_id,) in connection.sql(held_out_query(request)).fetchall()]
     written = query_to_manifest(
         connection, datasets, steps.result, output, origin, refs, held_out, settled=True
@@ -120,6 +121,31 @@ def as_command(request: Selection, files: Mapping[str, str | os.PathLike[str]]) 
     others = (x for x in (request.source, request.weights) if isinstance(x, str | os.PathLike))
     sql = " ".join(filter(None, (*texts, *request.ref)))
     return Command((request, list(files)), sql, [*files.values(), *others])
+
+
+def as_words(request: Selection, datasets: dict[str, Dataset], recipe: Recipe) -> list[str]:
+    """The request as the command's options, less those at their defaults."""
+    usual = {"seed": 0, "temperature": 1, "shortfall": "redistribute", "hold_out_shards": 0}
+    options = {name: v for name, v in vars(request).items() if usual.get(name, ...) != v}
+    source, weights = options.pop("source"), request.weights
+    if isinstance(weights, str | os.PathLike):
+        options["weights"] = recipe.input(weights)
+    elif weights is not None:
+        entries = read_entries(weights, request.per or ["domain"])
+        options["weights"] = recipe.json_file([{"domain": d, "weight": w} for d, w in entries])
+    options["after"] = recipe.after(request.after)
+    source = recipe.input(source) if _is_manifest(request, datasets) else source
+    return ["select", *flags({"from": source} | options)]
+
+
+def read_by(request: Selection, datasets: dict[str, Dataset]) -> str:
+    """SQL that names the datasets and the columns on which the choice of rows depends."""
+    source = request.source or "samples"
+    if _is_manifest(request, datasets):
+        used = Manifest(source).header.datasets if is_manifest(source) else []
+        source = " ".join(quoted(dataset.name) for dataset in used)
+    texts = quoted(source) if source in datasets else source, request.where, request.by
+    return "\n".join(filter(None, (*texts, *request.per, "tokens" * bool(request.tokens))))
 
 
 def selection_script(

@@ -14,6 +14,7 @@ from loaders.errors import listed
 from loaders.manifest.header import ROW_MASK
 from loaders.manifest.identity import identities
 from loaders.order.seen import times_in_run
+from loaders.order.state import cut_short
 from loaders.storage.spill import long_zeros
 
 _CHUNK_ROWS = 1 << 20
@@ -50,7 +51,7 @@ class Seen:
 
     def _add(self, run: Run, shard_ids: Ints) -> None:
         manifest = run.plan.manifest
-        for times in times_in_run(run.plan, run.epoch, run.step):
+        for times in times_in_run(run.plan, run.epoch, run.step, cut_short(run.state)):
             end = 0
             for batch in manifest.batches():
                 ids, own = batch["sample_id"].to_numpy(), times[end : (end := end + len(batch))]

@@ -18,6 +18,12 @@ Domain = tuple[str | None, ...]
 
 def read_shares(weights: Weights, per: Sequence[str]) -> list[tuple[Domain, float]]:
     """Each domain, as the text of its `per` values, and its share of the whole."""
+    entries = read_entries(weights, per)
+    total = fsum(weight for _, weight in entries)
+    return [(domain, weight / total) for domain, weight in entries]
+
+
+def read_entries(weights: Weights, per: Sequence[str]) -> list[tuple[Domain, float]]:
     from_file = isinstance(weights, str | os.PathLike)
     name = os.fspath(weights) if isinstance(weights, str | os.PathLike) else "weights"
     entries = []
@@ -32,10 +38,9 @@ def read_shares(weights: Weights, per: Sequence[str]) -> list[tuple[Domain, floa
                 f"{name} gives {list(domain)} the weight {weight!r}. Use a number, 0 or more."
             )
         entries.append((tuple(map(_text, domain)), float(weight)))
-    total = fsum(weight for _, weight in entries)
-    if not total:
+    if not any(weight for _, weight in entries):
         raise ShardcatError(f"{name} has no weight above 0. Give some domain a share.")
-    return [(domain, weight / total) for domain, weight in entries]
+    return entries
 
 
 def _text(value: Any) -> str | None:

@@ -38,6 +38,8 @@ class Cursor:
         self._rules = shuffle, whole_number("seed", seed, -(2**63)), batching, bool(drop_last)
         self._version, self._first_epoch = VERSION, 0
         self._earlier: tuple[EarlierSize, ...] = ()
+        self._cut_short: dict[int, int] = {}
+        """The steps of each epoch that was left for a later one before its end."""
         self._plan: Plan | None = None
         self.epoch = self.step = 0
         self._restored = self._pinned = self._has_skipped = False
@@ -117,11 +119,18 @@ class Cursor:
 
     def begin_in(self, epoch: int) -> None:
         """Start a run that has spent its earlier epochs on other manifests."""
-        self._earlier, self._first_epoch, self.step = (), epoch, 0
+        self._earlier, self._first_epoch, self.step, self._cut_short = (), epoch, 0, {}
         self.epoch, self._restored, self._pinned = epoch, True, False
 
     def start(self, epoch: int) -> None:
         """An epoch that is gone through again has the latest batch size throughout."""
+        if self.loaded and (self.epoch, self.step) == (self._first_epoch, 0):
+            self._first_epoch = (
+                epoch  # A state says that nothing was seen, whatever this is called.
+            )
+        elif epoch > self.epoch and 0 < self.step < self.steps_in_epoch:
+            self._cut_short[self.epoch] = self.step
+        self._cut_short = {at: steps for at, steps in self._cut_short.items() if at < epoch}
         moved = (
             EarlierSize(*min((at, step), (epoch, 0)), size) for at, step, size in self._earlier
         )
@@ -154,7 +163,9 @@ class Cursor:
 
     def state(self) -> dict[str, Any]:
         plan = self.refresh()
-        return states.save_state(plan.manifest, plan.options, self.epoch, self.step)
+        return states.save_state(
+            plan.manifest, plan.options, self.epoch, self.step, self._cut_short
+        )
 
     def restore(self, state: Mapping[str, Any], strict: bool = True) -> None:
         now = (plan := self.refresh()).options
@@ -178,6 +189,7 @@ class Cursor:
         if step > (steps := plan.steps_in(epoch)):
             raise ShardcatError(f"The loader state is at step {step:,} of only {steps:,}.")
         self._adopt(plan if strict or size == latest else _resized(plan, epoch, step, size))
+        self._cut_short = states.cut_short(state)
         self._made_with, self.loaded = self.batch_size, dict(state)
         self.epoch, self.step, self._restored, self._pinned = epoch, step, True, False
 

@@ -31,7 +31,7 @@ class FitLoop:
                 return FitLoop(loop, cursor) if len(loop._combined_loader.flattened) == 1 else None
         return None
 
-    def restore_unused_state(self, epoch: int) -> None:
+    def restore_unused_state(self, epoch: int) -> bool:
         """A checkpoint from the end of an epoch has the batch sizes, but Lightning loads none."""
         loop: Any = self._loop()
         states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
@@ -40,6 +40,7 @@ class FitLoop:
                 self._cursor.restore(state)
             except ShardcatError:  # Between epochs, a run may take up any manifest and options.
                 self._cursor.begin_in(epoch)
+        return any(states)
 
     def announce(self) -> None:
         """Before the epoch starts. From this count, a resumed loop tells whether it had ended."""

@@ -106,6 +106,16 @@ class EarlierRun:
 
 
 @dataclass(frozen=True)
+class RecipeStep:
+    """A command. In its words, a manifest's path lies between two NULs."""
+
+    words: list[str]
+    writes: str = ""
+    """The manifest that it makes, or the file that takes its output."""
+    note: str = ""
+
+
+@dataclass(frozen=True)
 class Origin:
     """How a manifest was made."""
 
@@ -115,6 +125,8 @@ class Origin:
     inputs: str = ""
     """With --reuse: a digest of the command's options and of all that it read."""
     after: list[EarlierRun] = field(default_factory=list)
+    recipe: list[RecipeStep] = field(default_factory=list)
+    """From the builds on. The last step made this manifest."""
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,8 @@ def lengths_of(
         raise ShardcatError(
             f"{rule} needs {what} in every row of {column!r} in {manifest.path}. "
             f"Select only rows WHERE {column} >= 0."
+            + " If no row has one, build with --tokens COL."
+            * (column == "tokens")
         )
     return values if exact else values.astype(np.int64)
 

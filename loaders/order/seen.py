@@ -1,6 +1,6 @@
 """How often a run has given each position of its manifest, from the plan alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 import numpy as np
@@ -40,14 +40,18 @@ def times_left(plan: Plan, epoch: int, step: int, given: Array) -> Array:
     return np.bitwise_xor(given, 1, out=long_zeros(len(given), np.uint8))
 
 
-def times_in_run(plan: Plan, epoch: int, step: int) -> Iterator[Array]:
+def times_in_run(
+    plan: Plan, epoch: int, step: int, cut_short: Mapping[int, int]
+) -> Iterator[Array]:
     """Counts that add up to those of the whole run, up to this step."""
-    options = plan.options
+    options, whole = plan.options, 0
     drops = options.drop_last or getattr(options.batching, "overflow", "") == "drop"
-    if drops or isinstance(options.shuffle, Weighted):
-        for earlier in range(options.first_epoch, epoch):
-            yield times_given(plan, earlier, 0, plan.steps_in(earlier))
-    elif epoch > options.first_epoch:
-        yield np.broadcast_to(np.uint32(epoch - options.first_epoch), len(plan.manifest))
+    for earlier in range(options.first_epoch, epoch):
+        if drops or isinstance(options.shuffle, Weighted) or earlier in cut_short:
+            yield times_given(plan, earlier, 0, cut_short.get(earlier, plan.steps_in(earlier)))
+        else:
+            whole += 1
+    if whole:
+        yield np.broadcast_to(np.uint32(whole), len(plan.manifest))
     if step:
         yield times_given(plan, epoch, 0, step)

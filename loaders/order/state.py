@@ -15,7 +15,9 @@ STATE_FILE = "loader_state.json"
 """In a checkpoint of the Trainer."""
 
 
-def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> dict[str, Any]:
+def save_state(
+    manifest: Manifest, options: Options, epoch: int, step: int, cut_short: Mapping[int, int]
+) -> dict[str, Any]:
     pieces = rules.pieces_digest(manifest, options.shuffle)
     return {
         "version": VERSION,
@@ -30,6 +32,7 @@ def save_state(manifest: Manifest, options: Options, epoch: int, step: int) -> d
         "drop_last": options.drop_last,
         **({"earlier_sizes": sizes} if (sizes := list(map(list, options.earlier_sizes))) else {}),
         **({"first_epoch": options.first_epoch} if options.first_epoch else {}),
+        **({"cut_short": list(map(list, cut_short.items()))} if cut_short else {}),
         "epoch": epoch,
         "step": step,
     }
@@ -59,8 +62,7 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             raise ShardcatError(
                 f"The loader state is from another manifest: it has the fingerprint "
                 f"{state['fingerprint']} and {state['rows']:,} rows, but {manifest.path} has "
-                f"{expected} and {len(manifest):,}. {hint}Use that manifest, or start afresh."
-                " To go on with other rows, make their manifest with --after and this very state."
+                f"{expected} and {len(manifest):,}. {hint}{_what_fits(state, manifest)}"
             )
         if state["version"] == 1:
             manifest.warn_of_unchecked_cuts("The loader state")
@@ -83,7 +85,7 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             )
         epoch, step = (whole_number(name, state[name], 0) for name in ("epoch", "step"))
         places = [(options.first_epoch, 0), *(e[:2] for e in options.earlier_sizes), (epoch, step)]
-        if places != sorted(places):
+        if places != sorted(places) or max(cut_short(state), default=-1) >= epoch:
             raise ValueError("its history is out of order")
     except (KeyError, TypeError, ValueError) as error:
         raise ShardcatError(
@@ -91,6 +93,25 @@ def read_state(state: Mapping[str, Any], manifest: Manifest) -> tuple[Options, i
             "Pass what state_dict() returned."
         ) from error
     return options, epoch, step
+
+
+def cut_short(state: Mapping[str, Any]) -> dict[int, int]:
+    """The steps of each earlier epoch that did not run to its end."""
+    return {int(epoch): int(steps) for epoch, steps in state.get("cut_short", ())}
+
+
+def _what_fits(state: Mapping[str, Any], manifest: Manifest) -> str:
+    for run in manifest.header.origin.after:
+        if run.state["fingerprint"] == state["fingerprint"]:
+            return (
+                f"It is at step {state['step']:,} of epoch {state['epoch']} of {run.manifest}, and "
+                f"this one was made after step {run.state['step']:,} of epoch {run.state['epoch']}."
+                " Give each manifest a state of its own run, or resume from that step."
+            )
+    return (
+        "Use that manifest, or start afresh. A run can go on with other rows only if their "
+        "manifest was made with --after and this very state."
+    )
 
 
 def _earlier_size(saved: Sequence[Any]) -> EarlierSize:
@@ -109,8 +130,8 @@ def check_same(saved: Options, now: Options) -> None:
         raise ShardcatError(
             f"The loader state does not fit: {'; '.join(differences)}. Resume with the same "
             "options. On another number of ranks, keep batch_size times world_size the same."
-            + " To go on with a new batch size, pass strict=False, or call set_batch_size once "
-            "resumed." * resized
+            + " To go on with a new batch size, call set_batch_size once resumed, pass "
+            "strict=False to load_state_dict, or go on from `catalog remaining`." * resized
         )
 
 

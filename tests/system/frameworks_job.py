@@ -220,7 +220,9 @@ def follow(checkpoint):
 def changed_under_lightning():
     def run(resume=None, loader=None, changes=True, **save):
         loader = new_loader() if loader is None else loader
-        changing = LambdaCallback(on_train_batch_end=lambda t, *_: change(loader, t.global_step))
+        changing = LambdaCallback(
+            on_before_optimizer_step=lambda t, *_: change(loader, t.global_step + 1)
+        )
         save = save and {"filename": "{step}", **save}
         validation = loaders.Loader(dataset(), 24)
         return fit(
@@ -238,6 +240,11 @@ def changed_under_lightning():
     for step in CHANGED_STOPS:
         yield f"from {step}", lambda step=step: run(f"changed/step={step}").model.seen
     yield "from epoch", lambda: run("changed-epochs/step=7").model.seen
+    skipping = [LambdaCallback(on_train_start=lambda t, _: t.train_dataloader.skip(2))]
+    yield (
+        "skipped at the start",
+        lambda: fit(new_loader(**GROUPED), "epochs/step=12", callbacks=skipping).model.seen,
+    )
     yield "followed", lambda: run("changed/step=5", follow("changed/step=5.ckpt"), False).model.seen
     weighted = partial(loaders.Loader, dataset(), 2, shuffle=loaders.Weighted("w", 40))
     yield (
@@ -263,6 +270,7 @@ def changed_under_trainer():
     for step in CHANGED_STOPS:
         yield f"from {step}", lambda step=step: run(step)
     yield "followed", lambda: run(5, follow("changed/checkpoint-5"), False)
+    yield "followed by epochs", lambda: run(5, follow("changed/checkpoint-5"), max_steps=-1)
     twos = {"folder": "twos", "gradient_accumulation_steps": 2}
     yield "accumulated", lambda: run(**twos, **saving)
     yield "accumulated from 2", lambda: run(2, **twos)

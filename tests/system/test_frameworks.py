@@ -195,6 +195,8 @@ def test_a_run_that_changes_gives_a_plain_loops_batches_and_resumes(job, framewo
 def test_lightning_ends_each_changed_epoch_as_a_whole_one(job):
     assert len(job.batches("changed lightning", "validated")) == 4
     assert job.batches("changed lightning", "from epoch") == changed_in_a_plain_loop(job)[7:]
+    skipped = job.batches("changed lightning", "skipped at the start")
+    assert skipped == job.batches("lightning", "whole")[14:]
 
 
 def test_the_trainer_resumes_after_a_skip_of_half_an_update(job):
@@ -231,6 +233,7 @@ def test_lightnings_sanity_check_takes_no_rows_from_validation(job):
         ("trainer", "sharded twice", "sharded already"),
         ("trainer", "not sharded", "world_size is 1, but the Trainer's data-parallel size is 2"),
         ("trainer", "other accumulation", "same gradient_accumulation_steps"),
+        ("changed trainer", "followed by epochs", "Give max_steps"),
         ("trainer", "other seed", "seed was 7 and is now 8"),
         ("trainer", "no state", "accelerate-15 has no loader state"),
         ("trainer", "no loader", "train_dataset is a ManifestDataset"),

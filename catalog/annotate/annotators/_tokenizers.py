@@ -1,34 +1,18 @@
 """Load a tokenizer, and turn texts into ids with no special tokens, padding or truncation."""
 
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from catalog.annotate.annotators.base import Flag
-from loaders.arrays.as_written import is_plain
 from loaders.errors import ShardcatError, reason
 
-TOKENIZER = Flag("tokenizer", "NAME", "A Hugging Face model, or a tokenizer.json.")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+TOKENIZER = Flag("tokenizer", "NAME", "A Hugging Face model, or a tokenizer.json.", is_path=True)
 
 Encode = Callable[[list[str]], Any]
-
-
-def texts_in(batch: pa.RecordBatch, column: str) -> list[str | None]:
-    texts: list[str | None] = batch[column].to_pylist()
-    if set(map(type, texts)) - {str, type(None)}:
-        raise ShardcatError(f"{column!r} is {batch[column].type}, and only text can be tokenized.")
-    # Only JSON can hold half a surrogate pair, and it then comes in a type of its own.
-    return texts if is_plain(batch[column].type) else [text and mended(text) for text in texts]
-
-
-def mended(text: str) -> str:
-    return _SURROGATE.sub("\ufffd", text)
 
 
 def id_type(vocabulary: int) -> np.dtype[Any]:

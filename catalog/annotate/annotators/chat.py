@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from catalog.annotate.annotators import _tokenizers
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from catalog.annotate.text.column import mended
 from catalog.jobs.progress import log
 from loaders.errors import ShardcatError, reason, unknown
 from loaders.feed.pack import IGNORED
@@ -89,7 +90,7 @@ class _Chats:
             self._warn(sample_id, "has no turn of the assistant, and so nothing to train on")
         elif any(isinstance(name, str) and name not in said for name in names):
             self._warn(sample_id, "has a tool call that the model's template leaves out")
-        text = _tokenizers.mended(text)
+        text = mended(text)
         encoded = self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )

@@ -4,8 +4,9 @@ from functools import partial
 
 import pyarrow as pa
 
-from catalog.annotate.annotators._tokenizers import TOKENIZER, Encode, encoder_of, load, texts_in
+from catalog.annotate.annotators._tokenizers import TOKENIZER, Encode, encoder_of, load
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from catalog.annotate.text.column import texts_in
 
 
 class CountTokens(Annotator):

@@ -19,7 +19,9 @@ from loaders.formats.compression import split_name
 
 
 class Function(Annotator):
-    FLAGS = (Flag("function", "MODULE:NAME", "Your function or class of a RecordBatch."),)
+    FLAGS = (
+        Flag("function", "MODULE:NAME", "Your function or class of a RecordBatch.", is_path=True),
+    )
 
     def __init__(self, as_: str | None, function: str | Callable[..., Any]) -> None:
         if callable(function):

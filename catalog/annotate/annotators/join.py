@@ -14,7 +14,7 @@ from loaders.formats.compression import split_name
 
 class Join(Annotator):
     FLAGS = (
-        Flag("join", "FILE", "Take columns from a Parquet, CSV or JSONL file."),
+        Flag("join", "FILE", "Take columns from a Parquet, CSV or JSONL file.", is_path=True),
         Flag("on", "KEY", "The column to join on, or COL=FILE_COL."),
     )
     IN_PROCESS = TAKES_PATHS = True

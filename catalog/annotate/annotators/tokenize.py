@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from catalog.annotate.annotators import _tokenizers
 from catalog.annotate.annotators.base import Annotator, BatchFunction, Flag
+from catalog.annotate.text.column import texts_in
 from catalog.jobs.progress import log
 from loaders.arrays.columns import Array, Ints
 from loaders.errors import ShardcatError
@@ -47,7 +48,7 @@ class Tokenize(Annotator):
         return partial(self._tokenize, _Encoder(_tokenizers.load(self._tokenizer)))
 
     def _tokenize(self, encode: "_Encoder", batch: pa.RecordBatch) -> dict[str, pa.Array]:
-        texts = _tokenizers.texts_in(batch, self._column)
+        texts = texts_in(batch, self._column)
         is_null = np.array([text is None for text in texts])
         ids, counts = encode([text for text in texts if text is not None])
         for marks, is_last in zip(self._ends, (False, True), strict=True):

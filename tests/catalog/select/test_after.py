@@ -132,7 +132,9 @@ def test_a_new_manifest_starts_from_the_state_that_it_follows(sources, first):
     given, state = train(first, 26)
     report = sources.mix(weights_for(sources, web=1, code=1), "next", after={first: state})
     loader = Loader(ManifestDataset("next"), 5, shuffle=True)
-    with pytest.raises(ShardcatError, match="--after and this very state"):
+    with pytest.raises(
+        ShardcatError, match=r"at step 1 of epoch 1 of .*first.manifest.*after step 3"
+    ):
         loader.load_state_dict(state | {"step": 1})
     loader.load_state_dict(state)
     more = values(islice(loader, 2))
@@ -141,6 +143,39 @@ def test_a_new_manifest_starts_from_the_state_that_it_follows(sources, first):
     assert len(sources.trace("next", loader.state_dict(), step=0)) == 5
     last = sources.select("last", rows=1, per="dataset", after={"next": loader.state_dict()})
     assert last.domains[0].unseen_rows == len(set(SOURCES["code"]) - set(given + more))
+
+
+def test_epochs_count_only_as_far_as_they_went(sources, first):
+    given, state = train(first, 2)
+    web = weights_for(sources, web=1)
+    sources.mix(web, "next", after={first: state})
+    (loader := Loader(ManifestDataset("next"), 4, shuffle=True)).load_state_dict(state)
+    for epoch in 1, 2:
+        loader.set_epoch(epoch)
+        given += values(islice(loader, 3))
+
+    (part,) = sources.mix(web, "last", after={"next": loader.state_dict()}).components
+    assert part.unseen_rows == len(set(SOURCES["web"]) - set(given))
+
+
+def test_a_used_up_source_sets_no_size_and_a_row_listed_twice_is_unseen_once(sources, first):
+    given, state = train(first, 9)
+    weights = weights_for(sources, web=6, wiki=1)
+    report = sources.mix(weights, "next", size="shortest", after={first: state})
+    assert [(part.unseen_rows, part.rows) for part in report.components] == [(36, 36), (0, 6)]
+
+    sources.mix({sources.remaining(first, state, "rest"): 1}, "last", after={first: state})
+    assert sorted(listed_in("last")) == sorted(set(SOURCES["web"]) - set(given))
+
+
+def test_a_state_in_the_wrong_place_is_named(sources, first):
+    Path("out/checkpoint-5").mkdir(parents=True)
+    for after, message in (
+        ({first: "out"}, "checkpoint-5. Name one"),
+        ({"out": first}, "first, and"),
+    ):
+        with pytest.raises(ShardcatError, match=message):
+            sources.select("next", rows=1, after=after)
 
 
 def test_reuse_follows_the_state(sources, first):

@@ -1,0 +1,1 @@
+"""`catalog dedup`: groups of near-duplicates, within and across datasets."""

@@ -1,0 +1,1 @@
+"""Measures of many texts at once, in Arrow and numpy."""

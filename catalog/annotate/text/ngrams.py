@@ -1,0 +1,58 @@
+"""Hashes of word n-grams, and MinHash over them.
+
+Stored signatures and groups depend on every constant here.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from catalog.annotate.text.words import Items, words_of
+from loaders.arrays.columns import Array, Ints
+from loaders.order.permutation import scramble, subkeys
+
+HASHES = 112
+_SHINGLE_WORDS = 5
+_PUNCTUATION_AT_ENDS = r"^\pP+|\pP+$"
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_SHINGLES_AT_ONCE = 1 << 16  # They stay in the processor's cache through all the hashes.
+_PERMUTATIONS = (subkeys(0, np.arange(HASHES)) | np.uint64(1)).astype(np.uint32)
+
+
+def ngrams_of(texts: pa.Array, n: int, whole_if_short: bool = False) -> tuple[Array, Ints]:
+    """A 64-bit hash of each n-gram, and its text. Case, and punctuation around words, are ignored.
+
+    With `whole_if_short`, a text of fewer words is one n-gram.
+    """
+    raw = words_of(texts)
+    plain = pc.replace_substring_regex(pc.utf8_lower(raw.distinct), _PUNCTUATION_AT_ENDS, "")
+    words = Items(plain, raw.codes, raw.owners, raw.texts).filled()
+    spelled = plain.cast(pa.large_binary()).to_pylist()
+    each = np.fromiter(map(xxhash.xxh3_64_intdigest, spelled), np.uint64, len(plain))[words.codes]
+    counts = words.sums()
+    left = np.cumsum(counts)[words.owners] - np.arange(len(each))
+    hashes = each.copy()
+    for at in range(1, min(n, len(each))):
+        longer = hashes[:-at] * _MULTIPLIER + each[at:]
+        np.copyto(hashes[:-at], longer, where=left[:-at] > at)
+    keep = left >= (np.minimum(counts, n)[words.owners] if whole_if_short else n)
+    return scramble(hashes[keep]), words.owners[keep]
+
+
+def minhash(texts: pa.Array) -> tuple[Array, Array]:
+    """For each text, the low 16 bits of its least hashes, and whether it has any words."""
+    hashes, owners = ngrams_of(texts, _SHINGLE_WORDS, whole_if_short=True)
+    least = np.full((len(texts), HASHES), 0xFFFFFFFF, np.uint32)
+    for first in range(0, len(hashes), _SHINGLES_AT_ONCE):
+        some = slice(first, first + _SHINGLES_AT_ONCE)
+        shingles, starts = (
+            hashes[some].astype(np.uint32),
+            np.flatnonzero(np.diff(owners[some], prepend=-1)),
+        )
+        found, permuted = np.empty((HASHES, len(starts)), np.uint32), np.empty_like(shingles)
+        for factor, row in zip(_PERMUTATIONS, found, strict=True):
+            np.minimum.reduceat(np.multiply(shingles, factor, out=permuted), starts, out=row)
+        rows = owners[some][starts]
+        least[rows] = np.minimum(least[rows], found.T)
+    return least.astype(np.uint16), np.bincount(owners, minlength=len(texts)) > 0

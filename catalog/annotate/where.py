@@ -1,0 +1,72 @@
+"""`annotate --where`: the rows to annotate, shard by shard."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.db.connection import Connection
+from catalog.db.records import Dataset
+from catalog.db.sqltext import names_in, quoted
+from catalog.query.gaps import warn_of_gaps
+from catalog.query.payload import payloads
+from catalog.query.run import explained
+from loaders.arrays.columns import Array
+from loaders.errors import ShardcatError, UsageError
+from loaders.manifest.header import ROW_MASK
+from loaders.read.sequential import Shard
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class PartOfShard(Shard):
+    """A shard that gives only some of its rows."""
+
+    bits: bytes
+
+    @property
+    def is_chosen(self) -> Array:
+        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.rows).view(bool)
+
+    @property
+    def good_rows(self) -> int:
+        return int(self.is_chosen.sum())
+
+    def batches(self, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+        for batch in super().batches(names, rows) if (is_chosen := self.is_chosen).any() else ():
+            if len(some := batch.filter(is_chosen[batch["sample_id"].to_numpy() & ROW_MASK])):
+                yield some
+
+
+def narrowed(
+    connection: Connection,
+    datasets: dict[str, Dataset],
+    dataset: Dataset,
+    shards: list[Shard],
+    where: str,
+    part: str,
+) -> list[Shard]:
+    if own := names_in(where) & {c.sql_name.lower() for c in dataset.columns if c.part == part}:
+        raise UsageError(
+            f"--where reads {min(own)}, which this command computes. Leave it out: a rerun does "
+            "only what is missing."
+        )
+    sql = f"SELECT sample_id FROM by_dataset.{quoted(dataset.name)} WHERE ({where}\n)"
+    sizes = {shard.id: -(-shard.rows // 8) for shard in shards}
+    starts = np.zeros(max(sizes, default=0) + 1, np.int64)
+    starts[list(sizes)] = np.cumsum(list(sizes.values())) - list(sizes.values())
+    bits = np.zeros(sum(sizes.values()), np.uint8)
+    with explained(datasets), payloads(connection, datasets, sql):
+        for batch in connection.sql(sql).to_arrow_reader(_ROWS_AT_ONCE):
+            ids = batch[0].to_numpy()
+            places = starts[ids >> 32] + ((ids & ROW_MASK) >> 3)
+            np.bitwise_or.at(bits, places, (128 >> (ids & 7)).astype(np.uint8))
+    warn_of_gaps(connection, {dataset.name: dataset}, sql)
+    if not bits.any():
+        raise ShardcatError(f"No row of {dataset.name!r} matches --where. Loosen it.")
+    parts = (
+        PartOfShard(**vars(s), bits=bits[starts[s.id] :][: sizes[s.id]].tobytes()) for s in shards
+    )
+    return [s if p.good_rows == s.good_rows else p for s, p in zip(shards, parts, strict=True)]

@@ -1,0 +1,115 @@
+"""`--text-stats` and `--overlap`, against plain Python."""
+
+import json
+import random
+
+import pytest
+
+from catalog import ShardcatError
+from tests.support import column, fetch, run_duckdb, write_bytes, write_jsonl, write_parquet
+from tests.support.prose import PROSE, plain_stats, plain_verdicts, random_text, shingles
+
+PIECES = [
+    "a",
+    "a",
+    "bb",
+    "The",
+    "of",
+    "ça",
+    "世界。",
+    "#",
+    "12",
+    "...",
+    "…",
+    "end.",
+    "-",
+    "•",
+    "x" * 31,
+]
+GAPS = [" "] * 12 + [
+    "\n",
+    "\n",
+    "\n\n",
+    " \r\n",
+    "\n \n",
+    "\t",
+    "\u00a0",
+    "\u2003",
+    "\x1c",
+    "\x85",
+    "",
+]
+
+
+def odd_texts():
+    draws = random.Random(0)
+    yield from ("", " ", "\n", "a", "a a a a a a a a a a a a")
+    for _ in range(400):
+        few = draws.sample(PIECES, draws.randint(1, 6))
+        runs = [
+            "".join(draws.choice(few) + draws.choice(GAPS) for _ in range(draws.randint(1, 14)))
+            for _ in range(3)
+        ]
+        yield draws.choice(GAPS) + "".join(draws.choices(runs, k=draws.randint(1, 6)))
+
+
+def test_statistics_and_verdicts_equal_a_plain_reading(cat, caplog):
+    texts = [*odd_texts(), *PROSE]
+    cat.build(write_parquet("web/0.parquet", {"text": [*texts, None]}).parent)
+    cat.annotate("web", text_stats="text", batch_size=50)
+
+    *found, last = column(cat, "SELECT text_stats FROM samples ORDER BY row_idx")
+    for text, stats in zip(texts, found, strict=True):
+        assert stats == pytest.approx(plain_stats(text), rel=1e-6), text
+    assert last is None and "no text in 1 row" in caplog.text
+    macros = (
+        f"{m}(text_stats)" for m in ("gopher_quality", "gopher_repetition", "fineweb_quality")
+    )
+    sql = f"SELECT {', '.join(macros)} FROM samples WHERE text_stats IS NOT NULL ORDER BY row_idx"
+    verdicts = [tuple(row.values()) for row in json.loads(run_duckdb(cat, sql).stdout)]
+    assert verdicts == list(map(plain_verdicts, texts))
+    assert all(set(each) == {False, True} for each in zip(*verdicts, strict=True))
+
+
+def test_a_users_own_macro_stays_and_other_columns_are_refused(cat):
+    cat.build(write_jsonl("web/0.jsonl", [{"text": "hi \u00e9", "n": 1}]).parent)
+    assert cat.shell("-c", "CREATE MACRO gopher_quality(x) AS 7") == 0
+    cat.annotate("web", text_stats="text")
+
+    assert fetch(cat, "SELECT gopher_quality(text_stats), text_stats.words FROM samples") == [
+        (7, 2)
+    ]
+    with pytest.raises(ShardcatError, match=r"0\.jsonl rows 0 to 0.*not text"):
+        cat.annotate("web", text_stats="n")
+
+
+@pytest.mark.parametrize("n", [1, 3, 13])
+def test_overlap_counts_the_ngrams_that_the_file_has(cat, n):
+    draws = random.Random(n)
+    known = [random_text(draws, 30) for _ in range(6)]
+    texts = [
+        " ".join([random_text(draws, draws.randrange(3)), *known[at % 6].split()[at % 7 : at]])
+        for at in range(40)
+    ]
+    rows = [{"q": known[at], "more": {"choices": known[at + 1 : at + 3]}} for at in (0, 3)]
+    cat.build(write_parquet("web/0.parquet", {"text": texts}).parent)
+    cat.annotate(
+        "web", overlap="text", against=write_jsonl("eval.jsonl", rows), ngram=n, batch_size=7
+    )
+
+    ngrams, each = set().union(*(shingles(text, n) for text in known)), map(str.split, texts)
+    expected = [sum(tuple(w[at : at + n]) in ngrams for at in range(len(w))) for w in each]
+    assert column(cat, "SELECT text_overlap FROM samples ORDER BY row_idx") == expected
+
+
+def test_overlap_ignores_case_and_punctuation_and_tells_of_short_rows(cat, caplog):
+    cat.build(write_jsonl("web/0.jsonl", [{"text": 'He said: "What is — THE answer?"'}]).parent)
+    write_bytes("eval.txt", "\ufeffwhat is\r\nthe answer".encode())
+    write_bytes("eval.csv", b'q\n"What is the answer?"\nWhy not\n')
+    for name in "txt", "csv":
+        cat.annotate("web", overlap="text", against=f"eval.{name}", ngram=4, as_=name)
+
+    assert fetch(cat, "SELECT txt, csv FROM samples") == [(1, 1)]
+    assert "1 of the 2 rows" in caplog.text
+    with pytest.raises(ShardcatError, match="no text of 13 words"):
+        cat.annotate("web", overlap="text", against="eval.txt")
