@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +22,8 @@ from benchmarks.harness import compare, on_cores, prepared, race, require, scrat
 from benchmarks.ordering import watching_memory
 from catalog import Catalog
 
-PEERS_SHARE = 16
-"""datatrove gets every 16th document, or a round would take minutes."""
+PEERS_DOCUMENTS = 2200
+"""About so many, evenly spaced, or a round would take minutes."""
 SHARD_ROWS = 250_000
 MACROS = "gopher_quality", "gopher_repetition", "fineweb_quality"
 
@@ -35,7 +37,8 @@ def beside_datatrove(corpus: Path) -> None:
     catalog = Catalog((work := scratch("curation")) / "catalog.duckdb")
     catalog.build(corpus, name="prose")
     texts = catalog.query("SELECT payload(sample_id, 'text') FROM samples ORDER BY sample_id")[0]
-    some = [Document(text, "") for text in texts.to_pylist()[::PEERS_SHARE]]
+    stride = max(1, round(len(texts) / PEERS_DOCUMENTS))
+    some = [Document(text, "") for text in texts.to_pylist()[::stride]]
     size, their_size = texts.nbytes / 1e3, sum(len(d.text.encode()) + 8 for d in some) / 1e3
     print(f"{len(texts):,} documents, {size / 1e3:.0f} MB", flush=True)
     rules = filters.GopherQualityFilter(), filters.GopherRepetitionFilter()
@@ -76,7 +79,9 @@ def beside_datatrove(corpus: Path) -> None:
     for name, rule, kept in zip(
         MACROS, (*rules, filters.FineWebQualityFilter()), verdicts.columns, strict=True
     ):
-        agreement(name, kept.to_pylist()[::PEERS_SHARE], list(map(rule.filter, some)))
+        agreement(name, kept.to_pylist()[::stride], list(map(rule.filter, some)))
+        with mock.patch(f"{type(rule).__module__}.split_into_words", lambda text, _: text.split()):
+            agreement("  split alike, it", kept.to_pylist()[::stride], list(map(rule.filter, some)))
 
 
 def agreement(name: str, ours: list[bool], theirs: list[Any]) -> None:
@@ -105,17 +110,19 @@ def write_documents(folder: Path) -> None:
 
 
 def measure(corpus: str) -> None:
-    """A second run has its signatures, and a new threshold makes it group and store anew."""
+    """A later run has its signatures, and a new threshold makes it group and store anew."""
     catalog = Catalog(scratch("grouping") / "catalog.duckdb")
     rows = catalog.build(corpus, name="pages", payload="text").rows
-    catalog.dedup("pages", on="text", threshold=0.81)
+    catalog.dedup("pages", on="text")
+    seconds = []
     with watching_memory() as memory:
-        start = time.perf_counter()
-        report = catalog.dedup("pages", on="text")
-        seconds = time.perf_counter() - start
-    require(report.signed == 0, "the signatures are kept")
+        for threshold in 0.81, 0.8, 0.81:
+            start = time.perf_counter()
+            report = catalog.dedup("pages", on="text", threshold=threshold)
+            seconds.append(time.perf_counter() - start)
+    require(report.signed == 0 < report.annotated, "the signatures are kept, and groups stored")
     require(report.datasets[0].duplicate_rows == rows // 10 + rows // 100 - 1, "copies are found")
-    print(json.dumps([seconds, max(memory)]))
+    print(json.dumps([statistics.median(seconds), max(memory)]))
 
 
 def main() -> None:

@@ -17,7 +17,6 @@ from loaders.storage.spill import long_array
 
 NO_VECTOR = "%s had no embedding, or one that is all zeros or not finite"
 _ROWS_AT_ONCE = 4096
-_TRAINING_ROWS = 256  # For each centre. faiss would draw no more.
 
 
 def load_faiss() -> Any:
@@ -74,10 +73,10 @@ class Vectors:
             raise ShardcatError(f"No row has an embedding in {column!r}. Annotate them first.")
         return Vectors(ids[:count], values[:count])
 
-    def centres(self, count: int) -> Array:
+    def centres(self, count: int, rows_each: int = 256) -> Array:
         """By spherical k-means on a sample, which is the same for the same vectors."""
         rows = len(self.ids)
-        drawn = np.random.default_rng(0).choice(rows, min(rows, count * _TRAINING_ROWS), False)
+        drawn = np.random.default_rng(0).choice(rows, min(rows, count * rows_each), False)
         means = load_faiss().Kmeans(
             self.values.shape[1], count, niter=20, spherical=True, seed=1, min_points_per_centroid=1
         )

@@ -29,6 +29,7 @@ from tests.support import (
     write_jsonl,
     write_tar,
 )
+from tests.support.prose import PROSE, plain_verdicts
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
@@ -140,12 +141,17 @@ def test_media_page(demo):
     follow(PAGES[CHECKOUT / "docs/media.md"])
 
 
-def test_pretraining_and_fine_tuning_pages(monkeypatch, tmp_path):
-    transformers, _ = map(pytest.importorskip, ("transformers", "trl"))
+def require_tokenizers():
+    transformers = pytest.importorskip("transformers")
     try:
         transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip("the tokenizers cannot be downloaded")
+
+
+def test_pretraining_and_fine_tuning_pages(monkeypatch, tmp_path):
+    pytest.importorskip("trl")
+    require_tokenizers()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     texts = [f"Page {n} says hello. " * n for n in range(1, 7)]
@@ -156,6 +162,27 @@ def test_pretraining_and_fine_tuning_pages(monkeypatch, tmp_path):
     for page in "pretraining", "fine-tuning":
         follow(PAGES[CHECKOUT / f"docs/{page}.md"])
     assert {path.name for path in Path("runs").iterdir()} == {"sft", "trl-sft", "trl-dpo"}
+
+
+def test_curation_page(demo):
+    follow(PAGES[CHECKOUT / "docs/curation.md"])
+
+
+def test_the_cookbook_cleans_a_corpus():
+    require_tokenizers()
+    good = list(dict.fromkeys(text for text in PROSE if all(plain_verdicts(text)[:2])))
+    good = [text[:700] for text in good if all(plain_verdicts(text[:700])[:2])][:24:2]
+    bad = ["Buy now! " * 60, "Too short.", good[1].upper(), good[9] + " More."]
+    write_jsonl("web/0.jsonl", [{"text": text} for text in good[2:] + bad[:3]])
+    write_jsonl("web/1.jsonl", [{"text": bad[3]}])
+    write_jsonl("books/0.jsonl", [{"text": text} for text in good[:2]])
+    write_jsonl("eval.jsonl", [{"question": good[5][200:400]}])
+    follow(recipe := RECIPES["Clean a corpus"])
+
+    dataset = loaders.ManifestDataset("clean.manifest")
+    assert sorted(row["text"] for row in dataset) == sorted(set(good) - {good[5]})
+    assert len(loaders.Loader(dataset, 2, batching=loaders.Pack("input_ids", 64))) > 1
+    assert len(list(shell_commands(FENCED.findall(recipe)[0][1]))) < 10
 
 
 def check_duplicates(cat):
@@ -199,7 +226,7 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("title", RECIPES)
+@pytest.mark.parametrize("title", list(RECIPES)[1:])
 def test_cookbook(demo, cat, title):
     follow(RECIPES[title])
     CHECKS[title](cat)

@@ -92,6 +92,13 @@ def test_killed_annotation_computes_no_finished_shard_again(cat, numbers, commit
     assert litter() == []
 
 
+def test_killed_dedup_signs_no_finished_shard_again(cat, numbers):
+    kill_after("catalog.annotate.dedup.run.sign", 2, "dedup", "data", "--on", "text")
+
+    assert cat.dedup("data", on="text").signed == 1
+    assert [row["dup_size"] for row in rows_of(cat)] == [1] * 12
+
+
 def test_worker_that_is_killed_is_reported(cat, numbers):
     with pytest.raises(ShardcatError, match="worker process died"):
         cat.annotate("data", function=lambda batch: os.kill(os.getpid(), 9), workers=2)

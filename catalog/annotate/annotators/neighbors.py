@@ -66,7 +66,7 @@ class Neighbors(Annotator):
         if rows <= MOST_EXACT:
             index = faiss.IndexIDMap(flat)
         else:
-            flat.add(vectors.centres(math.isqrt(rows)))
+            flat.add(vectors.centres(min(4 * math.isqrt(rows), rows), rows_each=40))
             index = faiss.IndexIVFFlat(flat, width, flat.ntotal, faiss.METRIC_INNER_PRODUCT)
             index.nprobe = _PROBES
         for first in range(0, rows, _ROWS_AT_ONCE):

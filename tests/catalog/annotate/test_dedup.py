@@ -141,3 +141,9 @@ def test_what_cannot_be_deduplicated_is_refused(cat):
     ):
         with pytest.raises(ShardcatError, match=message):
             cat.dedup("web", **options)
+
+
+def test_a_shard_with_no_words_has_only_groups_of_one(cat):
+    build(cat, "web", ["", "?"])
+
+    assert cat.dedup("web", on="text").datasets[0].duplicate_rows == 0
