@@ -3,30 +3,27 @@
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from catalog.annotate.annotators.base import ATTRIBUTES, STATE, Annotator, Scope
-from catalog.annotate.inputs import dependents, is_stale
-from catalog.annotate.where import narrowed
+from catalog.annotate.annotators.base import ATTRIBUTES, STATE, Annotator
+from catalog.annotate.found import Found, Request, versions_of
 from catalog.annotate.worker import (
     Job,
     annotate_shard,
     clear_claims,
     forget_function,
     help_with,
-    preparing,
 )
 from catalog.build import commit
 from catalog.build.autosave import saving
-from catalog.build.request import annotation_root
-from catalog.build.scan import Place, ShardScan
+from catalog.build.scan import ShardScan
 from catalog.db import locks, records
-from catalog.db.connection import Connection, open_catalog, scalar, transaction
+from catalog.db.connection import transaction
 from catalog.db.records import Call, Dataset
 from catalog.db.sqltext import script
 from catalog.jobs.cluster import Cluster
-from catalog.jobs.pool import Workers, choose_workers, map_shards
+from catalog.jobs.pool import map_shards
 from catalog.jobs.progress import log, progress_bar, warn_all
 from loaders import storage
 from loaders.errors import ShardcatError, UnreadableError, UsageError, listed, unknown
@@ -61,7 +58,7 @@ def annotate(
     work, helped = f"the annotation {annotator.name!r} of {name!r}", None
     with ExitStack() as stack:
         stack.callback(forget_function)
-        run = _Run(db, name, annotator, batch_size, workers, call, uuid.uuid4().hex)
+        run = Request(db, name, annotator, batch_size, workers, call, uuid.uuid4().hex)
         for last_try in locks.tries(f"{work} in {db}"):
             try:
                 announce = stack.enter_context(locks.claim_now(db, work))
@@ -82,75 +79,9 @@ def annotate(
     return report
 
 
-@dataclass(frozen=True)
-class _Run:
-    db: Path
-    name: str
-    annotator: Annotator
-    batch_size: int
-    workers: Cluster | int | None
-    call: Call
-    id: str
-
-    def worker_count(self, todo: list[Shard]) -> Workers:
-        size = sum(shard.entries[""].stamp.size for shard in todo)
-        return 1 if self.annotator.IN_PROCESS else choose_workers(self.workers, len(todo), size)
-
-
-class _Found:
-    """What the catalog holds of a dataset and one annotation."""
-
-    def __init__(self, run: _Run) -> None:
-        self._run, part, inputs = run, run.annotator.name, run.annotator.inputs
-        with open_catalog(run.db) as connection:
-            self.dataset = dataset = records.load_dataset(connection, run.db, run.name)
-            self.version = next(iter(_versions(connection, dataset, part)), "")
-            datasets = records.load_datasets(connection, run.db)
-            shards = _filled_shards(connection, dataset)
-            if where := run.call.get("where"):
-                shards = narrowed(connection, datasets, dataset, shards, where, part)
-            self._catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
-
-        def shards_of(name: str) -> list[Shard]:
-            with open_catalog(run.db) as connection:
-                return _filled_shards(connection, datasets[name])
-
-        self.shards, self.scope = shards, Scope(shards, datasets, shards_of)
-        self.stale = {s.id for s in self.shards if part in s.entries and is_stale(s, part, inputs)}
-        self.readers = dependents(self.shards, part)
-        self.root = annotations_root(run.db, dataset)
-
-    def folder(self, version: str) -> Place:
-        part = self._run.annotator.name
-        relative = f"{self.dataset.id}/{storage.digest(self._catalog_id, part, version)}"
-        return Place(f"{self.root.path}/{relative}", self.root.name, relative)
-
-    def prepare(self, version: str) -> None:
-        with preparing(folder := self.folder(version)):
-            self._run.annotator.prepare(self.scope, Path(folder.path))
-
-    def job(self, shard: Shard, version: str, decided: dict[str, bool]) -> Job:
-        run, part, folder = self._run, self._run.annotator.name, self.folder(version)
-        # An annotation that is being replaced is no input to its successor.
-        inputs = [column for column in shard.dataset.columns if column.part != part]
-        shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
-        return Job(
-            run.id, run.annotator, run.batch_size, shard, folder, dict(decided), self.readers
-        )
-
-
-def annotations_root(db: Path, dataset: Dataset) -> Root:
-    name = annotation_root(dataset)
-    return dataset.roots.get(name) or Root(name, dataset.name, f"{db}.annotations", "")
-
-
-def _filled_shards(connection: Connection, dataset: Dataset) -> list[Shard]:
-    return [s for s in records.load_shards(connection, {dataset.name: dataset}) if s.good_rows]
-
-
-def _help(run: _Run, version: str) -> int:
+def _help(run: Request, version: str) -> int:
     """From the last shard back, so that the leader waits for none until all are taken."""
-    found, part = _Found(run), run.annotator.name
+    found, part = Found(run), run.annotator.name
     done = {s.id for s in found.shards if part in s.entries and found.version == version}
     todo = [s for s in reversed(found.shards) if s.id not in done or s.id in found.stale]
     found.prepare(version)
@@ -159,8 +90,8 @@ def _help(run: _Run, version: str) -> int:
         return sum(computed)
 
 
-def _lead(run: _Run, redo: bool, announce: Callable[[str], None]) -> AnnotateReport:
-    db, name, annotator, found = run.db, run.name, run.annotator, _Found(run)
+def _lead(run: Request, redo: bool, announce: Callable[[str], None]) -> AnnotateReport:
+    db, name, annotator, found = run.db, run.name, run.annotator, Found(run)
     dataset, shards, stale, readers = found.dataset, found.shards, found.stale, found.readers
     _check(dataset, annotator, shards)
     annotator.bind(found.scope)
@@ -229,15 +160,6 @@ def _lead(run: _Run, redo: bool, announce: Callable[[str], None]) -> AnnotateRep
     return report
 
 
-def _versions(connection: Connection, dataset: Dataset, part: str) -> list[str]:
-    """The version of the annotation that the catalog holds, if it holds one."""
-    sql = (
-        "SELECT DISTINCT recipe FROM _index.files JOIN _index.shards USING (shard_id) "
-        "WHERE part = ? AND dataset_id = ?"
-    )
-    return [version for (version,) in connection.execute(sql, [part, dataset.id]).fetchall()]
-
-
 def _adopt(db: Path, dataset: Dataset, annotator: Annotator, current: str) -> str:
     """Take a version that has no record of attributes to be from the present ones."""
     text, _, mark = current.rpartition("#")
@@ -302,7 +224,12 @@ def _keep_result(shard: Shard, part: str) -> bool:
 
 
 def _commit(
-    run: _Run, root: Root, version: str, scans: list[ShardScan], ids: dict[str, int], afresh: bool
+    run: Request,
+    root: Root,
+    version: str,
+    scans: list[ShardScan],
+    ids: dict[str, int],
+    afresh: bool,
 ) -> list[str]:
     db, name, part = run.db, run.name, run.annotator.name
     with transaction(db) as connection:
@@ -315,7 +242,9 @@ def _commit(
         dataset.settings.annotations[part] = run.call
         if run.annotator.MACROS:
             connection.execute(script(run.annotator.MACROS))
-        outdated = afresh or any(other != version for other in _versions(connection, dataset, part))
+        outdated = afresh or any(
+            other != version for other in versions_of(connection, dataset, part)
+        )
         if outdated:
             commit.drop_parts(connection, dataset, [part])
         touched = commit.write_scans(connection, dataset, scans, version)

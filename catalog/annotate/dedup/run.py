@@ -14,8 +14,9 @@ from catalog.annotate.dedup.by_minhash import join_by_minhash
 from catalog.annotate.dedup.columns import Groups, Nodes
 from catalog.annotate.dedup.sets import Sets
 from catalog.annotate.dedup.signatures import Signing, sign, signatures_in
+from catalog.annotate.found import annotations_root
 from catalog.annotate.inputs import state_of
-from catalog.annotate.run import annotate, annotations_root
+from catalog.annotate.run import annotate
 from catalog.annotate.vectors import Vectors
 from catalog.db import records
 from catalog.db.connection import open_catalog, scalar

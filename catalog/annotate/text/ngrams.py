@@ -14,19 +14,20 @@ from loaders.order.permutation import scramble, subkeys
 
 HASHES = 112
 _SHINGLE_WORDS = 5
-_PUNCTUATION_AT_ENDS = r"^\pP+|\pP+$"
+_IGNORED = r"[\pP\p{Cf}]+"  # Punctuation, and invisible marks such as a soft hyphen.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SHINGLES_AT_ONCE = 1 << 16  # They stay in the processor's cache through all the hashes.
 _PERMUTATIONS = (subkeys(0, np.arange(HASHES)) | np.uint64(1)).astype(np.uint32)
 
 
 def ngrams_of(texts: pa.Array, n: int, whole_if_short: bool = False) -> tuple[Array, Ints]:
-    """A 64-bit hash of each n-gram, and its text. Case, and punctuation around words, are ignored.
+    """A 64-bit hash of each n-gram, and its text. Case and punctuation are ignored.
 
     With `whole_if_short`, a text of fewer words is one n-gram.
     """
     raw = words_of(texts)
-    plain = pc.replace_substring_regex(pc.utf8_lower(raw.distinct), _PUNCTUATION_AT_ENDS, "")
+    folded = pc.utf8_lower(pc.utf8_normalize(raw.distinct, "NFKD"))
+    plain = pc.replace_substring_regex(folded, _IGNORED, "")
     words = Items(plain, raw.codes, raw.owners, raw.texts).filled()
     spelled = plain.cast(pa.large_binary()).to_pylist()
     each = np.fromiter(map(xxhash.xxh3_64_intdigest, spelled), np.uint64, len(plain))[words.codes]

@@ -103,9 +103,11 @@ def test_overlap_counts_the_ngrams_that_the_file_has(cat, n):
 
 
 def test_overlap_ignores_case_and_punctuation_and_tells_of_short_rows(cat, caplog):
-    cat.build(write_jsonl("web/0.jsonl", [{"text": 'He said: "What is — THE answer?"'}]).parent)
-    write_bytes("eval.txt", "\ufeffwhat is\r\nthe answer".encode())
-    write_bytes("eval.csv", b'q\n"What is the answer?"\nWhy not\n')
+    cat.build(
+        write_jsonl("web/0.jsonl", [{"text": 'He said: "What is — THE cafe\u0301\u2019s?"'}]).parent
+    )
+    write_bytes("eval.txt", "\ufeffwhat is\r\nthe café's".encode())
+    write_bytes("eval.csv", "q\nWhat is the ca\xadfé's?\nWhy not\n".encode())
     for name in "txt", "csv":
         cat.annotate("web", overlap="text", against=f"eval.{name}", ngram=4, as_=name)
 

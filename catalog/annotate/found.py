@@ -1,0 +1,97 @@
+"""One request to annotate, and what the catalog holds for it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from catalog.annotate.annotators.base import Annotator, Scope
+from catalog.annotate.inputs import dependents, is_stale
+from catalog.annotate.where import narrowed
+from catalog.annotate.worker import (
+    Job,
+    preparing,
+)
+from catalog.build.request import annotation_root
+from catalog.build.scan import Place
+from catalog.db import records
+from catalog.db.connection import Connection, open_catalog, scalar
+from catalog.db.records import Call, Dataset
+from catalog.jobs.cluster import Cluster
+from catalog.jobs.pool import Workers, choose_workers
+from loaders import storage
+from loaders.read.sequential import Shard
+from loaders.storage.roots import Root
+
+
+@dataclass(frozen=True)
+class Request:
+    db: Path
+    name: str
+    annotator: Annotator
+    batch_size: int
+    workers: Cluster | int | None
+    call: Call
+    id: str
+
+    def worker_count(self, todo: list[Shard]) -> Workers:
+        size = sum(shard.entries[""].stamp.size for shard in todo)
+        return 1 if self.annotator.IN_PROCESS else choose_workers(self.workers, len(todo), size)
+
+
+class Found:
+    """What the catalog holds of a dataset and one annotation."""
+
+    def __init__(self, run: Request) -> None:
+        self._run, part, inputs = run, run.annotator.name, run.annotator.inputs
+        with open_catalog(run.db) as connection:
+            self.dataset = dataset = records.load_dataset(connection, run.db, run.name)
+            self.version = next(iter(versions_of(connection, dataset, part)), "")
+            datasets = records.load_datasets(connection, run.db)
+            shards = _filled_shards(connection, dataset)
+            if where := run.call.get("where"):
+                shards = narrowed(connection, datasets, dataset, shards, where, part)
+            self._catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
+
+        def shards_of(name: str) -> list[Shard]:
+            with open_catalog(run.db) as connection:
+                return _filled_shards(connection, datasets[name])
+
+        self.shards, self.scope = shards, Scope(shards, datasets, shards_of)
+        self.stale = {s.id for s in self.shards if part in s.entries and is_stale(s, part, inputs)}
+        self.readers = dependents(self.shards, part)
+        self.root = annotations_root(run.db, dataset)
+
+    def folder(self, version: str) -> Place:
+        part = self._run.annotator.name
+        relative = f"{self.dataset.id}/{storage.digest(self._catalog_id, part, version)}"
+        return Place(f"{self.root.path}/{relative}", self.root.name, relative)
+
+    def prepare(self, version: str) -> None:
+        with preparing(folder := self.folder(version)):
+            self._run.annotator.prepare(self.scope, Path(folder.path))
+
+    def job(self, shard: Shard, version: str, decided: dict[str, bool]) -> Job:
+        run, part, folder = self._run, self._run.annotator.name, self.folder(version)
+        # An annotation that is being replaced is no input to its successor.
+        inputs = [column for column in shard.dataset.columns if column.part != part]
+        shard = replace(shard, dataset=replace(shard.dataset, columns=inputs))
+        return Job(
+            run.id, run.annotator, run.batch_size, shard, folder, dict(decided), self.readers
+        )
+
+
+def annotations_root(db: Path, dataset: Dataset) -> Root:
+    name = annotation_root(dataset)
+    return dataset.roots.get(name) or Root(name, dataset.name, f"{db}.annotations", "")
+
+
+def _filled_shards(connection: Connection, dataset: Dataset) -> list[Shard]:
+    return [s for s in records.load_shards(connection, {dataset.name: dataset}) if s.good_rows]
+
+
+def versions_of(connection: Connection, dataset: Dataset, part: str) -> list[str]:
+    """The version of the annotation that the catalog holds, if it holds one."""
+    sql = (
+        "SELECT DISTINCT recipe FROM _index.files JOIN _index.shards USING (shard_id) "
+        "WHERE part = ? AND dataset_id = ?"
+    )
+    return [version for (version,) in connection.execute(sql, [part, dataset.id]).fetchall()]
