@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from catalog.annotate.annotators import choose_annotator, flags_in
 from catalog.annotate.dedup.run import DedupReport, dedup
+from catalog.annotate.outdated import warn_of_outdated
 from catalog.annotate.recorded import bring_up_to_date, call_of
 from catalog.annotate.run import AnnotateReport, annotate
 from catalog.build.commit import remove_dataset
@@ -274,7 +275,7 @@ class Catalog:
 
         def write(inputs: str) -> ManifestReport:
             with self._session(with_, text) as (connection, datasets):
-                warn_of_gaps(connection, datasets, text)
+                self._warn_of_annotations(connection, datasets, text)
                 recipe = Recipe(output)
                 # The leading space keeps a comment from being taken for an option.
                 words = ["query", " " * text.startswith("-") + text, *flags({"ref": refs})]
@@ -352,7 +353,7 @@ class Catalog:
 
         def write(inputs: str) -> SelectReport:
             with self._session(with_, command.sql) as (connection, datasets):
-                warn_of_gaps(connection, datasets, read_by(request, datasets))
+                self._warn_of_annotations(connection, datasets, read_by(request, datasets))
                 words = as_words(request, datasets, recipe := Recipe(output))
                 origin = self._origin(connection, datasets, recipe, words, with_, command.sql)
                 return select(connection, datasets, request, output, replace(origin, inputs=inputs))
@@ -474,6 +475,12 @@ class Catalog:
     def shell(self, *arguments: str, read_only: bool = False) -> int:
         """Run the DuckDB shell on the catalog, and return its exit status."""
         return run_shell(self.path, read_only, arguments)
+
+    def _warn_of_annotations(
+        self, connection: Connection, datasets: dict[str, Dataset], sql: str
+    ) -> None:
+        warn_of_gaps(connection, datasets, sql)
+        warn_of_outdated(connection, self.path, datasets, sql)
 
     def _origin(
         self,

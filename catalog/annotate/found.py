@@ -15,8 +15,10 @@ from catalog.build.scan import Place
 from catalog.db import records
 from catalog.db.connection import Connection, open_catalog, scalar
 from catalog.db.records import Call, Dataset
+from catalog.db.sqltext import quoted
 from catalog.jobs.cluster import Cluster
 from catalog.jobs.pool import Workers, choose_workers
+from catalog.query.gaps import warn_of_gaps
 from loaders import storage
 from loaders.read.sequential import Shard
 from loaders.storage.roots import Root
@@ -46,14 +48,15 @@ class Found:
             self.dataset = dataset = records.load_dataset(connection, run.db, run.name)
             self.version = next(iter(versions_of(connection, dataset, part)), "")
             datasets = records.load_datasets(connection, run.db)
-            shards = _filled_shards(connection, dataset)
+            shards = filled_shards(connection, dataset)
             if where := run.call.get("where"):
                 shards = narrowed(connection, datasets, dataset, shards, where, part)
+                warn_of_gaps(connection, {run.name: dataset}, f"{quoted(run.name)} {where}")
             self._catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
 
         def shards_of(name: str) -> list[Shard]:
             with open_catalog(run.db) as connection:
-                return _filled_shards(connection, datasets[name])
+                return filled_shards(connection, datasets[name])
 
         self.shards, self.scope = shards, Scope(shards, datasets, shards_of)
         self.stale = {s.id for s in self.shards if part in s.entries and is_stale(s, part, inputs)}
@@ -84,7 +87,7 @@ def annotations_root(db: Path, dataset: Dataset) -> Root:
     return dataset.roots.get(name) or Root(name, dataset.name, f"{db}.annotations", "")
 
 
-def _filled_shards(connection: Connection, dataset: Dataset) -> list[Shard]:
+def filled_shards(connection: Connection, dataset: Dataset) -> list[Shard]:
     return [s for s in records.load_shards(connection, {dataset.name: dataset}) if s.good_rows]
 
 

@@ -40,10 +40,11 @@ def bring_up_to_date(db: Path, name: str, workers: Cluster | int | None) -> Anno
     dataset, shards = _load(db, name)
     calls = dataset.calls
     known = [part for part, call in calls.items() if call.get("function", "") is not None]
-    report, todo = AnnotateReport(name), list(known)
+    report, todo, changed = AnnotateReport(name), list(known), set[str]()
     while todo:
         done = _repeat(db, name, calls[part := todo.pop(0)], workers)
         report.annotated += done
+        changed |= {part} if done else set()
         todo += sorted(dependents(shards, part).intersection(known) - set(todo)) if done else []
     dataset, shards = _load(db, name)
     behind = [
@@ -58,7 +59,7 @@ def bring_up_to_date(db: Path, name: str, workers: Cluster | int | None) -> Anno
         )
     if not dataset.annotations:
         raise UsageError(f"{name!r} has no annotation yet. Give one of {CHOICES}.")
-    report.columns = [c.name for c in dataset.columns if c.part in dataset.annotations]
+    report.columns = [c.name for c in dataset.columns if c.part in (changed or dataset.annotations)]
     report.already = max(len(shards) * len(dataset.annotations) - report.annotated, 0)
     return report
 
@@ -72,10 +73,12 @@ def _load(db: Path, name: str) -> tuple[Dataset, list[Shard]]:
 def _repeat(db: Path, name: str, call: Call, workers: Cluster | int | None) -> int:
     if "dedup" in call:
         with open_catalog(db) as connection:
-            names = records.load_datasets(connection, db).keys() & set(call["dedup"])
-        return dedup(
-            db, list(names), call["on"], call["threshold"], call.get("as_"), workers
-        ).annotated
+            datasets = records.load_datasets(connection, db)
+        names, part = datasets.keys() & set(call["dedup"]), call.get("as_", "dup")
+        # Some may have been deduplicated in another way since. One that has no record was cut off.
+        leave = [n for n in names if datasets[n].settings.annotations.get(part, call) != call]
+        options = call["on"], call["threshold"], call.get("as_"), workers, leave
+        return dedup(db, list(names), *options).annotated
     folder = db.parent / call.get("folder", "")
     with chdir(folder if folder.is_dir() else os.getcwd()):
         size = call.get("batch_size", BATCH_SIZE)

@@ -9,7 +9,6 @@ import pyarrow as pa
 from catalog.db.connection import Connection
 from catalog.db.records import Dataset
 from catalog.db.sqltext import names_in, quoted
-from catalog.query.gaps import warn_of_gaps
 from catalog.query.payload import payloads
 from catalog.query.run import explained
 from loaders.arrays.columns import Array
@@ -63,7 +62,6 @@ def narrowed(
             ids = batch[0].to_numpy()
             places = starts[ids >> 32] + ((ids & ROW_MASK) >> 3)
             np.bitwise_or.at(bits, places, (128 >> (ids & 7)).astype(np.uint8))
-    warn_of_gaps(connection, {dataset.name: dataset}, sql)
     if not bits.any():
         raise ShardcatError(f"No row of {dataset.name!r} matches --where. Loosen it.")
     parts = (

@@ -88,7 +88,7 @@ def _annotator_flags(command: options.Command) -> options.Command:
 
 
 @click.command()
-@click.argument("dataset")
+@click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
 @_annotator_flags
 @click.option(
     "--as", "as_", metavar="NAME", help="The new column's name, or the prefix of several."
@@ -100,21 +100,22 @@ def _annotator_flags(command: options.Command) -> options.Command:
 @options.ray
 @click.option("--gpus", default=0.0, metavar="N", help="With --ray: GPUs for each task.")
 @options.db
-def annotate(catalog: Catalog, dataset: str, **settings: Any) -> None:
-    """Add computed columns to a dataset. A rerun does only what is missing.
+def annotate(catalog: Catalog, datasets: tuple[str, ...], **settings: Any) -> None:
+    """Add computed columns to each dataset. A rerun does only what is missing.
 
-    With no option, it brings all the dataset's annotations up to date.
+    With no option, it brings all their annotations up to date.
 
     \b
     Example:
       catalog annotate web --count-tokens text --tokenizer openai-community/gpt2
       catalog annotate web --function scorers.py:Quality --workers 1
     """
-    report = catalog.annotate(dataset, **settings)
-    say(
-        f"{report.dataset}: {', '.join(report.columns)} "
-        f"({plural(report.annotated, 'shard')} annotated, {report.already:,} done before)"
-    )
+    for dataset in datasets:
+        report = catalog.annotate(dataset, **settings)
+        say(
+            f"{report.dataset}: {', '.join(report.columns)} "
+            f"({plural(report.annotated, 'shard')} annotated, {report.already:,} done before)"
+        )
 
 
 @click.command()

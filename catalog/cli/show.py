@@ -1,5 +1,6 @@
 """`catalog show`."""
 
+from textwrap import shorten
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from catalog.cli.terminal import print_json, print_table, printable, say
 from loaders.units import plural, show_size
 
 _MOST_LINES = 12
+_WIDEST_TYPE = 70
 
 
 @click.command()
@@ -45,7 +47,12 @@ def _print_catalog(facts: dict[str, Any]) -> None:
         print_table(
             [f"column of {dataset['name']}", "type", "in SQL as", "from"],
             [
-                [c["name"], c["type"], c["sql_name"], c["from"] or "shard"]
+                [
+                    c["name"],
+                    shorten(c["type"], _WIDEST_TYPE, placeholder=" ...)"),
+                    c["sql_name"],
+                    c["from"] or "shard",
+                ]
                 for c in dataset["columns"]
             ],
         )

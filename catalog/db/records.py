@@ -140,15 +140,21 @@ class Dataset:
         ordered: dict[str, Call] = {}
 
         def add(part: str) -> None:
-            named = names_in(" ".join(map(str, (call := left.pop(part)).values())))
-            for column in self.columns:
-                if column.part in left and named & {column.name.lower(), column.sql_name.lower()}:
-                    add(column.part)
+            call = left.pop(part)
+            for other in sorted(self.named_by(part)):
+                if other in left:
+                    add(other)
             ordered[part] = call
 
         while left:
             add(next(iter(left)))
         return ordered
+
+    def named_by(self, part: str) -> set[str]:
+        """The annotations whose columns are named in this one's arguments, as in its --where."""
+        named = names_in(" ".join(map(str, self.settings.annotations[part].values())))
+        columns = (c for c in self.columns if named & {c.name.lower(), c.sql_name.lower()})
+        return {column.part for column in columns} & self.annotations - {part}
 
     @property
     def inferred(self) -> list[Column]:

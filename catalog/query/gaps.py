@@ -11,13 +11,20 @@ from loaders.errors import listed
 from loaders.units import plural
 
 
-def warn_of_gaps(connection: Connection, datasets: dict[str, Dataset], sql: str) -> None:
+def annotations_in(datasets: dict[str, Dataset], sql: str) -> dict[str, dict[str, str]]:
+    """For each dataset that the SQL may read: its annotations that it names, and by what name."""
     names = names_in(sql)
-    read = [d for d in datasets.values() if "samples" in names or d.name.lower() in names]
-    used = {
-        (d.id, part): name for d in read for name, part in _annotated(d).items() if name in names
+    return {
+        dataset.name: {part: name for name, part in _annotated(dataset).items() if name in names}
+        for dataset in datasets.values()
+        if "samples" in names or dataset.name.lower() in names
     }
-    if not used:
+
+
+def warn_of_gaps(connection: Connection, datasets: dict[str, Dataset], sql: str) -> None:
+    names, found = names_in(sql), annotations_in(datasets, sql)
+    read = [datasets[name] for name in found]
+    if not (used := {(d.id, part): name for d in read for part, name in found[d.name].items()}):
         return
     by_id = {dataset.id: dataset for dataset in read}
     for dataset_id, part, shards, rows in connection.sql(script("annotation_gaps")).fetchall():

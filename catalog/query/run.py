@@ -46,6 +46,8 @@ def explained(datasets: dict[str, Dataset]) -> Iterator[None]:
 def _remedy(message: str, datasets: dict[str, Dataset]) -> str:
     if "read-only" in message:
         return "Queries only read the catalog. To change it, use `catalog shell`."
+    if re.search("name (gopher_quality|gopher_repetition|fineweb_quality) does not", message):
+        return "`catalog annotate DATASET --text-stats COL` adds it, for the column COL_stats."
     missing = re.search(r'column (?:named )?"(.+?)"', message)
     name = missing[1].lower() if missing and "Binder" in message else None
     # `meta.url`, where `meta` is no column, is taken for a column of a table.

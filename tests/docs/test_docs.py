@@ -172,15 +172,18 @@ def test_the_cookbook_cleans_a_corpus():
     require_tokenizers()
     good = list(dict.fromkeys(text for text in PROSE if all(plain_verdicts(text)[:2])))
     good = [text[:700] for text in good if all(plain_verdicts(text[:700])[:2])][:24:2]
-    bad = ["Buy now! " * 60, "Too short.", good[1].upper(), good[9] + " More."]
+    bad = ["Buy now! " * 60, "Too short.", good[1].upper(), good[9] + " More.", good[7] + " #" * 60]
     write_jsonl("web/0.jsonl", [{"text": text} for text in good[2:] + bad[:3]])
     write_jsonl("web/1.jsonl", [{"text": bad[3]}])
-    write_jsonl("books/0.jsonl", [{"text": text} for text in good[:2]])
+    write_jsonl("books/0.jsonl", [{"text": text} for text in good[:2] + bad[4:]])
     write_jsonl("eval.jsonl", [{"question": good[5][200:400]}])
     follow(recipe := RECIPES["Clean a corpus"])
 
     dataset = loaders.ManifestDataset("clean.manifest")
-    assert sorted(row["text"] for row in dataset) == sorted(set(good) - {good[5]})
+    assert len(texts := {row["text"] for row in dataset}) == len(good) - 1
+    assert {text.removesuffix(" More.").lower() for text in texts} == {
+        text.lower() for text in good if text != good[5]
+    }
     assert len(loaders.Loader(dataset, 2, batching=loaders.Pack("input_ids", 64))) > 1
     assert len(list(shell_commands(FENCED.findall(recipe)[0][1]))) < 10
 

@@ -39,7 +39,8 @@ class Overlap(Annotator):
         if not os.path.isfile(self._path):
             raise ShardcatError(f"There is no file {self._path} to compare with. Name one file.")
         self.name = self.prefix = as_ or f"{overlap}_overlap"
-        self.identity = f"{ngram}-grams of {overlap} in {storage.stamp(self._path).hash}"
+        file = f"{os.path.basename(self._path)} ({storage.stamp(self._path).hash})"
+        self.identity = f"{ngram}-grams of {overlap} in {file}"
         self.inputs, self._column = [overlap], overlap
 
     def prepare(self, scope: Scope, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Group the rows of some datasets, store the groups as columns, and report on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,9 @@ def dedup(
     threshold: float | None,
     as_: str | None,
     workers: Cluster | int | None,
+    leave: Collection[str] = (),
 ) -> DedupReport:
+    """The rows of the datasets in `leave` take part, but their columns stay as they are."""
     if not (names := sorted(set(names))):
         raise UsageError("Name at least one dataset to deduplicate.")
     with open_catalog(db) as connection:
@@ -108,6 +110,7 @@ def dedup(
     firsts, sizes = sets.settled()
     identity = f"groups of {on} in {', '.join(names)} at {threshold:g}{STATE}{state_of(shards, on)}"
     call: Call = {"dedup": names, "on": on, "threshold": threshold, **({"as_": as_} if as_ else {})}
+    names = [name for name in names if name not in leave]
     groups = Groups(part, identity, nodes, firsts, sizes)
     written = sum(
         annotate(db, name, groups, _ROWS_AT_ONCE, False, 1, call).annotated for name in names

@@ -93,6 +93,32 @@ def test_a_selection_says_which_rows_lack_its_annotation(cat, numbers, caplog):
         assert warnings(cat.manifest, f"SELECT sample_id FROM {rest}", "m") == (expected, False)
 
 
+def test_a_selection_says_when_what_it_reads_is_out_of_date(cat, numbers, caplog):
+    def warned():
+        caplog.clear()
+        cat.select("m", rows=1, from_="data", where="text_hash IS NOT NULL")
+        return caplog.text
+
+    write_jsonl("eval.jsonl", [{"q": "row 1"}])
+    cat.build(write_numbers("a/0.arrow", 50).parent)
+    cat.dedup("a", "data", on="text")
+    cat.annotate("data", overlap="text", against="eval.jsonl", ngram=2)
+    cat.annotate("data", hash="text", where="text_overlap = 0 AND dup_group = draw_key")
+    assert warned() == ""
+    write_jsonl("eval.jsonl", [{"q": "row 2"}])
+    assert "what 'text_overlap' came from" in warned()
+    cat.annotate("data", overlap="text", against="eval.jsonl", ngram=2)
+    assert "what 'text_hash' came from" in warned()
+    cat.build(write_numbers("a/1.arrow", 3).parent)
+    assert "what 'dup', 'text_hash' came from" in warned()
+    run("annotate", "data", "a").ok()
+    assert warned() == ""
+
+    cat.dedup("data", on="text")
+    cat.annotate("a")
+    assert set(column(cat, "SELECT dup_size FROM by_dataset.data")) == {1}
+
+
 def test_stored_embeddings_reach_sql_without_the_model(cat, numbers):
     Path("model.py").write_text(SCORER.replace("2 * n", "[float(n)] * 40"))
     cat.annotate("data", function="model.py:double")
