@@ -64,9 +64,9 @@ class Work:
         with suppress(OSError):
             if note.read_text() == digest(before, _stamps([path])):
                 return path
-        self.catalog.manifest(sql, path, reuse=True, **options)
-        with suppress(OSError):
-            note.write_text(digest(before, _stamps([path])))
+        if not self.catalog.manifest(sql, path, reuse=True, **options).reused:
+            with suppress(OSError):  # Only then, since a restart writes nothing.
+                note.write_text(digest(before, _stamps([path])))
         return path
 
     def columns(self, dataset: str) -> list[str]:
