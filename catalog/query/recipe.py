@@ -41,8 +41,9 @@ class Recipe:
 
     def input(self, given: _Path) -> str:
         """How the command is to name a file that it reads."""
-        if not (storage.is_file(path := paths.absolute(given)) and is_manifest(path)):
-            return path
+        with storage.reading(path := paths.absolute(given), "a table"):
+            if not (storage.is_file(path) and is_manifest(path)):
+                return path
         manifest = Manifest(path)
         self._earlier.append(_steps_of(manifest))
         self.datasets |= {dataset.name for dataset in manifest.header.datasets}

@@ -64,12 +64,12 @@ def open_runs(after: After | None) -> list[Run]:
     pairs = after.items() if isinstance(after, Mapping) else after or ()
     runs: dict[str, Run] = {}
     for path, state in pairs:
-        if (
-            not isinstance(state, Mapping)
-            and storage.is_file(file := paths.absolute(state))
-            and is_manifest(file)
-        ):
-            raise UsageError(f"{file} is a manifest. Give the manifest first, and then its state.")
+        if not isinstance(state, Mapping):
+            with storage.reading(file := paths.absolute(state), "a loader state"):
+                if storage.is_file(file) and is_manifest(file):
+                    raise UsageError(
+                        f"{file} is a manifest. Give the manifest first, and then its state."
+                    )
         run = Run.of(Manifest(path), state)
         if run.key not in runs or (run.epoch, run.step) > (runs[run.key].epoch, runs[run.key].step):
             runs[run.key] = run

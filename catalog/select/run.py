@@ -166,11 +166,10 @@ def selection_script(
 
 
 def _is_manifest(request: Selection, datasets: dict[str, Dataset]) -> bool:
-    return (
-        request.source is not None
-        and request.source not in datasets
-        and storage.is_file(request.source)
-    )
+    if request.source is None or request.source in datasets:
+        return False
+    with storage.reading(request.source, "a manifest"):
+        return storage.is_file(request.source)
 
 
 def _source(

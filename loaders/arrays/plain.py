@@ -38,3 +38,8 @@ def _whole(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     return pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])
+
+
+def import_pandas_now() -> None:
+    """Or pyarrow will, on a worker thread or in each worker, and that sets warning filters."""
+    pa.array([0])

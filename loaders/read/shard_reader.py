@@ -7,6 +7,7 @@ import numpy as np
 
 from loaders import formats
 from loaders.arrays.columns import Found, Ints, Places, groups, merge_columns
+from loaders.arrays.plain import import_pandas_now
 from loaders.manifest.file import Locations
 from loaders.manifest.header import INFERRED, DatasetInfo
 from loaders.media.decoders import Decoder
@@ -72,6 +73,8 @@ class ShardReader:
                     origin = Origin((columns.dataset.name, part), files[shards], share, user)
                     request = replace(columns.request(format, *access, decoders), origin=origin)
                     source = next(k for k in SOURCES if k.serves(request))(context, request)
+                    if not isinstance(source, MappedRecords):  # Only that does without pyarrow.
+                        import_pandas_now()
                 routes[shards] = len(self._routes)
                 self._routes.append(Route(columns, format, source, decoders, table.entry))
             used = np.unique(routes[dataset_codes >= 0])
