@@ -45,9 +45,9 @@ class Found:
     def __init__(self, run: Request) -> None:
         self._run, part, inputs = run, run.annotator.name, run.annotator.inputs
         with open_catalog(run.db) as connection:
-            self.dataset = dataset = records.load_dataset(connection, run.db, run.name)
-            self.version = next(iter(versions_of(connection, dataset, part)), "")
             datasets = records.load_datasets(connection, run.db)
+            self.dataset = dataset = records.dataset_named(datasets, run.db, run.name)
+            self.version = next(iter(versions_of(connection, dataset, part)), "")
             shards = filled_shards(connection, dataset)
             if where := run.call.get("where"):
                 shards = narrowed(connection, datasets, dataset, shards, where, part)
@@ -87,8 +87,9 @@ def annotations_root(db: Path, dataset: Dataset) -> Root:
     return dataset.roots.get(name) or Root(name, dataset.name, f"{db}.annotations", "")
 
 
-def filled_shards(connection: Connection, dataset: Dataset) -> list[Shard]:
-    return [s for s in records.load_shards(connection, {dataset.name: dataset}) if s.good_rows]
+def filled_shards(connection: Connection, *datasets: Dataset) -> list[Shard]:
+    shards = records.load_shards(connection, {dataset.name: dataset for dataset in datasets})
+    return [shard for shard in shards if shard.good_rows]
 
 
 def versions_of(connection: Connection, dataset: Dataset, part: str) -> list[str]:

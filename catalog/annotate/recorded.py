@@ -8,6 +8,7 @@ from typing import Any
 
 from catalog.annotate.annotators import CHOICES, FLAGS, choose_annotator, flags_in
 from catalog.annotate.dedup.run import dedup
+from catalog.annotate.found import filled_shards
 from catalog.annotate.inputs import dependents, is_stale
 from catalog.annotate.run import AnnotateReport, annotate
 from catalog.db import records
@@ -67,7 +68,7 @@ def bring_up_to_date(db: Path, name: str, workers: Cluster | int | None) -> Anno
 def _load(db: Path, name: str) -> tuple[Dataset, list[Shard]]:
     with open_catalog(db) as connection:
         dataset = records.load_dataset(connection, db, name)
-        return dataset, [s for s in records.load_shards(connection, {name: dataset}) if s.good_rows]
+        return dataset, filled_shards(connection, dataset)
 
 
 def _repeat(db: Path, name: str, call: Call, workers: Cluster | int | None) -> int:

@@ -227,7 +227,10 @@ def load_datasets(connection: Connection, db: Path) -> dict[str, Dataset]:
 
 
 def load_dataset(connection: Connection, db: Path, name: str) -> Dataset:
-    datasets = load_datasets(connection, db)
+    return dataset_named(load_datasets(connection, db), db, name)
+
+
+def dataset_named(datasets: dict[str, Dataset], db: Path, name: str) -> Dataset:
     if name not in datasets:
         raise unknown("dataset", name, str(db), datasets)
     return datasets[name]

@@ -35,8 +35,7 @@ class Run:
     def of(manifest: Manifest, given: State) -> "Run":
         state = given if isinstance(given, Mapping) else _load(paths.absolute(given))
         options, epoch, step = read_state(state, manifest)
-        if step > (steps := (plan := Plan(manifest, options)).steps_in(epoch)):
-            raise ShardcatError(f"The loader state is at step {step:,} of only {steps:,}.")
+        (plan := Plan(manifest, options)).check_saved_step(epoch, step)
         known = save_state(manifest, options, epoch, step, cut_short(state))
         return Run(plan, epoch, step, {name: state[name] for name in known if name in state})
 

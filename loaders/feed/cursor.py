@@ -186,8 +186,7 @@ class Cursor:
         saved = replace(saved, shuffle=now.shuffle, batching=now.batching)
         if saved != now:
             plan = Plan(plan.manifest, saved, plan if saved.version == now.version else None)
-        if step > (steps := plan.steps_in(epoch)):
-            raise ShardcatError(f"The loader state is at step {step:,} of only {steps:,}.")
+        plan.check_saved_step(epoch, step)
         self._adopt(plan if strict or size == latest else _resized(plan, epoch, step, size))
         self._cut_short = states.cut_short(state)
         self._made_with, self.loaded = self.batch_size, dict(state)

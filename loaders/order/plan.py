@@ -73,6 +73,10 @@ class Plan:
         first, _, batcher = self._parts(epoch)[-1]
         return first + batcher.steps
 
+    def check_saved_step(self, epoch: int, step: int) -> None:
+        if step > (steps := self.steps_in(epoch)):
+            raise ShardcatError(f"The loader state is at step {step:,} of only {steps:,}.")
+
     def steps_before(self, epoch: int) -> int:
         """From the run's start."""
         changing = range(self.options.first_epoch, min(epoch, self._steady_from))

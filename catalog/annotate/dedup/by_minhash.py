@@ -26,8 +26,8 @@ def band_width(threshold: float) -> int:
 
 def join_by_minhash(
     sets: Sets, rows: int, signed: Iterable[tuple[Ints, Array]], threshold: float
-) -> None:
-    """`signed` has the rows that have words, with their signatures."""
+) -> int:
+    """`signed` has the rows that have words, with their signatures. Returns their count."""
     width, signatures = (
         band_width(threshold),
         long_array(rows * HASHES, np.uint16).reshape(-1, HASHES),
@@ -48,6 +48,7 @@ def join_by_minhash(
                 nodes, others = nodes[apart], others[apart]
                 alike = (signatures[nodes] == signatures[others]).mean(axis=1) >= threshold
                 sets.join(nodes[alike], others[alike])
+    return count
 
 
 def _keys(signatures: Array, width: int) -> Array:

@@ -14,7 +14,7 @@ from catalog.annotate.dedup.by_minhash import join_by_minhash
 from catalog.annotate.dedup.columns import Groups, Nodes
 from catalog.annotate.dedup.sets import Sets
 from catalog.annotate.dedup.signatures import Signing, sign, signatures_in
-from catalog.annotate.found import annotations_root
+from catalog.annotate.found import annotations_root, filled_shards
 from catalog.annotate.inputs import state_of
 from catalog.annotate.run import annotate
 from catalog.annotate.vectors import Vectors
@@ -83,8 +83,9 @@ def dedup(
     if not (names := sorted(set(names))):
         raise UsageError("Name at least one dataset to deduplicate.")
     with open_catalog(db) as connection:
-        datasets = {name: records.load_dataset(connection, db, name) for name in names}
-        shards = [shard for shard in records.load_shards(connection, datasets) if shard.good_rows]
+        known = records.load_datasets(connection, db)
+        datasets = {name: records.dataset_named(known, db, name) for name in names}
+        shards = filled_shards(connection, *datasets.values())
         catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
     is_text, part = _is_text(datasets, shards, on), as_ or "dup"
     threshold = _checked(threshold, is_text, on)
@@ -93,19 +94,16 @@ def dedup(
         key = storage.digest(catalog_id, "minhash", on, signatures.VERSION)
         folders = {n: f"{annotations_root(db, d).path}/{d.id}/{key}" for n, d in datasets.items()}
         tasks = [Signing(shard, on, folders[shard.dataset.name]) for shard in shards]
-        signed, unjudged = _sign_all(tasks, workers), [sum(shard.good_rows for shard in shards)]
-        join_by_minhash(sets, int(nodes.starts[-1]), _signed(tasks, nodes, unjudged), threshold)
+        signed = _sign_all(tasks, workers)
+        compared = join_by_minhash(sets, int(nodes.starts[-1]), _signed(tasks, nodes), threshold)
     else:
         vectors = Vectors.of(shards, on)
         join_by_cosine(sets, nodes.of(vectors.ids), vectors, threshold)
-        unjudged = [sum(shard.good_rows for shard in shards) - len(vectors.ids)]
-    if unjudged[0]:
+        compared = len(vectors.ids)
+    if alone := sum(shard.good_rows for shard in shards) - compared:
         lacking = "words" if is_text else "usable embedding"
         log.warning(
-            "%r has no %s in %s. Each is a group of its own.",
-            on,
-            lacking,
-            plural(unjudged[0], "row"),
+            "%r has no %s in %s. Each is a group of its own.", on, lacking, plural(alone, "row")
         )
     firsts, sizes = sets.settled()
     identity = f"groups of {on} in {', '.join(names)} at {threshold:g}{STATE}{state_of(shards, on)}"
@@ -171,11 +169,9 @@ def _sign_all(tasks: list[Signing], workers: Cluster | int | None) -> int:
     return len(todo)
 
 
-def _signed(tasks: list[Signing], nodes: Nodes, left: list[int]) -> Iterator[tuple[Ints, Array]]:
-    """`left` counts down the rows that it has not given."""
+def _signed(tasks: list[Signing], nodes: Nodes) -> Iterator[tuple[Ints, Array]]:
     for task, start in zip(tasks, nodes.starts.tolist(), strict=False):
         for rows, hashes in map(signatures_in, task.read()):
-            left[0] -= len(rows)
             yield start + rows.astype(np.int64), hashes
 
 

@@ -1,13 +1,10 @@
 """Disjoint sets of rows, joined many pairs at a time."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from loaders.arrays.columns import Array, Ints
+from loaders.order.shuffles.piece_index import chunks
 from loaders.storage.spill import long_array, long_zeros
-
-_ROWS_AT_ONCE = 1 << 20
 
 
 class Sets:
@@ -15,12 +12,8 @@ class Sets:
 
     def __init__(self, rows: int) -> None:
         self._parents = long_array(rows, np.int64)
-        for some in self._chunks():
+        for some in chunks(rows):
             self._parents[some] = some
-
-    def _chunks(self) -> Iterator[Ints]:
-        for first in range(0, len(self._parents), _ROWS_AT_ONCE):
-            yield np.arange(first, min(first + _ROWS_AT_ONCE, len(self._parents)))
 
     def firsts(self, rows: Ints) -> Ints:
         found: Ints = self._parents[rows]
@@ -38,6 +31,6 @@ class Sets:
     def settled(self) -> tuple[Array, Array]:
         """Each row's first, and at each first the size of its set."""
         sizes = long_zeros(len(self._parents), np.int64)
-        for some in self._chunks():
+        for some in chunks(len(sizes)):
             np.add.at(sizes, self.firsts(some), 1)
         return self._parents, sizes

@@ -21,8 +21,8 @@ def text_stats(texts: pa.Array) -> pa.StructArray:
     words, all_lines = words_of(texts), lines_of(texts)
     lengths = words.each(pc.utf8_length(words.distinct))
     found = dict(_of_words(words, lengths, all_lines.sums() - 1))
-    found |= _of_lines(all_lines.filled())
-    found |= _repeats("line", all_lines.filled())
+    found |= _of_lines(lines := all_lines.filled())
+    found |= _repeats("line", lines)
     found |= _repeats("paragraph", paragraphs_of(all_lines))
     found |= _of_ngrams(words, lengths)
     columns = [v.astype(np.int32 if name in _COUNTS else np.float32) for name, v in found.items()]
