@@ -3,10 +3,11 @@
 import argparse
 import os
 import platform
+import shutil
 import subprocess
 import sys
 
-from benchmarks.harness import CORES, HOME, on_cores
+from benchmarks.harness import CORES, HOME, SCRATCH, on_cores
 
 NAMES = (
     *("getitems", "text", "tokens", "megatron", "mds", "tiles", "photos", "sound"),
@@ -26,6 +27,16 @@ NAMES = (
 )
 
 
+def passes(name: str) -> bool:
+    """A benchmark that fails leaves its scratch files, until the next one passes."""
+    env = os.environ | {"SHARDCAT_CACHE": str(HOME / "cache")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=env).returncode:
+        return False
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
@@ -34,11 +45,10 @@ def main() -> None:
         parser.error(f"no benchmark {', '.join(sorted(unknown))}")
     print(f"{platform.platform()}, {CORES} cores, Python {platform.python_version()}")
     print(f"Corpora are kept in {HOME} ($SHARDCAT_BENCH_DIR).", flush=True)
-    env = os.environ | {"SHARDCAT_CACHE": str(HOME / "cache")}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with on_cores(CORES):
-        runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{n}"], env=env) for n in names]
-    raise SystemExit(any(run.returncode for run in runs))
+        failed = [name for name in names if not passes(name)]
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
 
 
 main()

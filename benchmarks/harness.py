@@ -18,6 +18,7 @@ from unittest import mock
 from catalog import Catalog
 
 HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir()) / "shardcat-bench")
+SCRATCH = HOME / "scratch"
 ROUNDS = 5
 CORES = 2
 _WITH_WORKERS = f" with {CORES} workers"
@@ -36,7 +37,7 @@ def prepared(name: str, write: Callable[[Path], object]) -> Path:
 
 def scratch(name: str) -> Path:
     """An empty folder."""
-    folder = HOME / "scratch" / name
+    folder = SCRATCH / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder

@@ -18,7 +18,7 @@ import torch
 import loaders
 from benchmarks.corpora import text_corpus, tile_corpus, token_corpus
 from benchmarks.harness import (
-    HOME,
+    SCRATCH,
     all_rows,
     compare,
     drain,
@@ -61,7 +61,7 @@ def first_batch(name: str) -> Callable[[], float]:
     """From raw Parquet, with an empty cache and no page in memory."""
 
     def run() -> float:
-        os.environ["SHARDCAT_CACHE"] = str(HOME / "scratch" / _COLD_CACHE)
+        os.environ["SHARDCAT_CACHE"] = str(SCRATCH / _COLD_CACHE)
         dataset = loaders.ManifestDataset(all_rows(name, text_corpus()))
         return len(next(iter(loaders.Loader(dataset, 256, shuffle=True)))["text"]) // 256
 
