@@ -56,6 +56,12 @@ def is_manifest(path: str | os.PathLike[str]) -> bool:
     return starts_manifest(storage.read_range(os.fspath(path), 0, 1 << 16))
 
 
+def names_manifest(path: str, meant_as: str) -> bool:
+    """For a path that may hold anything, or nothing. An error says what it was `meant_as`."""
+    with reading(path, meant_as):
+        return storage.is_file(path) and is_manifest(path)
+
+
 def read_text(path: str) -> str:
     with reading(path, "text"), open_utf8(File(path, Options())) as (stream, _):
         return str(stream.read().decode())

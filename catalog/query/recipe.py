@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from catalog.query.attach import is_manifest
+from catalog.query.attach import names_manifest
 from catalog.query.runs import Run
-from loaders import storage
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import RecipeStep
 from loaders.storage import paths
@@ -41,9 +40,8 @@ class Recipe:
 
     def input(self, given: _Path) -> str:
         """How the command is to name a file that it reads."""
-        with storage.reading(path := paths.absolute(given), "a table"):
-            if not (storage.is_file(path) and is_manifest(path)):
-                return path
+        if not names_manifest(path := paths.absolute(given), "a table"):
+            return path
         manifest = Manifest(path)
         self._earlier.append(_steps_of(manifest))
         self.datasets |= {dataset.name for dataset in manifest.header.datasets}

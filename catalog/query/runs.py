@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from catalog.query.attach import is_manifest
+from catalog.query.attach import names_manifest
 from loaders import storage
 from loaders.errors import ShardcatError, UsageError, listed, reason
 from loaders.manifest.file import Manifest
@@ -63,12 +63,9 @@ def open_runs(after: After | None) -> list[Run]:
     pairs = after.items() if isinstance(after, Mapping) else after or ()
     runs: dict[str, Run] = {}
     for path, state in pairs:
-        if not isinstance(state, Mapping):
-            with storage.reading(file := paths.absolute(state), "a loader state"):
-                if storage.is_file(file) and is_manifest(file):
-                    raise UsageError(
-                        f"{file} is a manifest. Give the manifest first, and then its state."
-                    )
+        file = None if isinstance(state, Mapping) else paths.absolute(state)
+        if file and names_manifest(file, "a loader state"):
+            raise UsageError(f"{file} is a manifest. Give the manifest first, and then its state.")
         run = Run.of(Manifest(path), state)
         if run.key not in runs or (run.epoch, run.step) > (runs[run.key].epoch, runs[run.key].step):
             runs[run.key] = run
