@@ -179,11 +179,15 @@ def test_the_cookbook_cleans_a_corpus():
     write_jsonl("eval.jsonl", [{"question": good[5][200:400]}])
     follow(recipe := RECIPES["Clean a corpus"])
 
-    dataset = loaders.ManifestDataset("clean.manifest")
-    assert len(texts := {row["text"] for row in dataset}) == len(good) - 1
-    assert {text.removesuffix(" More.").lower() for text in texts} == {
-        text.lower() for text in good if text != good[5]
-    }
+    web, books, dataset = (
+        loaders.ManifestDataset(f"{name}.manifest") for name in ("web", "books", "clean")
+    )
+    kept = [row["text"] for part in (web, books) for row in part]
+    originals = [text.removesuffix(" More.").lower() for text in kept]  # Any row of a group.
+    assert sorted(originals) == sorted(text.lower() for text in good if text != good[5])
+    assert {row["text"] for row in dataset} == set(kept)
+    mixed = [row["text"] for row in dataset if row["component"] == "web"]
+    assert sorted(mixed) == sorted(row["text"] for row in web)  # Only the short one repeats.
     assert len(loaders.Loader(dataset, 2, batching=loaders.Pack("input_ids", 64))) > 1
     assert len(list(shell_commands(FENCED.findall(recipe)[0][1]))) < 10
 
