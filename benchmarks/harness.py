@@ -18,7 +18,7 @@ from unittest import mock
 from catalog import Catalog
 
 HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir()) / "shardcat-bench")
-SCRATCH = HOME / "scratch"
+SCRATCH = HOME / "shardcat-scratch"  # Removed whole, so not a name that a user may have there.
 ROUNDS = 5
 CORES = 2
 _WITH_WORKERS = f" with {CORES} workers"
