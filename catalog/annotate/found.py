@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from catalog.annotate.annotators.base import Annotator, Scope
-from catalog.annotate.expression.reading import Macro, macros_in
+from catalog.annotate.expression.reading import macros_in
 from catalog.annotate.identity import refuse_edits
 from catalog.annotate.inputs import dependents, is_stale, reads_in
 from catalog.annotate.where import any_of, matching, narrowed, refuse_own_columns, with_earlier
@@ -77,17 +77,14 @@ class Found:
                 self.call = run.call | {"where": any_of(self.conditions)}
                 shards = chosen(self.call["where"])
             self._catalog_id = scalar(connection, "SELECT catalog_id FROM _index.meta")
+            macros = macros_in(connection) if run.annotator.CALLS_MACROS else []
 
         def shards_of(name: str) -> list[Shard]:
             with open_catalog(run.db) as connection:
                 return filled_shards(connection, datasets[name])
 
-        def macros() -> list[Macro]:
-            with open_catalog(run.db) as connection:
-                return macros_in(connection)
-
         self.shards = shards
-        self.scope = Scope(shards, datasets, shards_of, macros, run.db, run.workers)
+        self.scope = Scope(shards, datasets, shards_of, lambda: macros, run.db, run.workers)
         self.stale = {s.id for s in self.shards if part in s.entries and is_stale(s, part, inputs)}
         self.readers = dependents(reads_in(self.shards), part)
         self.root = annotations_root(run.db, dataset)

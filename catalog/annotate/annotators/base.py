@@ -31,7 +31,7 @@ class Scope:
     datasets: Mapping[str, Dataset]
     shards_of: Callable[[str], list[Shard]]
     macros: Callable[[], list[Macro]]
-    """Lists those that are stored in the catalog."""
+    """Lists those that are stored in the catalog, for an annotator with `CALLS_MACROS`."""
     db: CatalogFile
     """Only `prepare` may open it: `bind` may be called while it is open."""
     workers: Cluster | int | None = None
@@ -61,6 +61,8 @@ class Annotator(CommandOptions, ABC):
     """Its results are copied into the catalog, however large."""
     MACROS: ClassVar[str] = ""
     """A file of sql/ that the catalog gets with its first results."""
+    CALLS_MACROS: ClassVar[bool] = False
+    """Its `bind` asks for the catalog's macros, which take long to list."""
     READS_MORE: ClassVar[bool] = False
     """Its `identity` follows a file or other rows, so a query checks that they have not changed."""
     BY_ROW: ClassVar[bool] = True

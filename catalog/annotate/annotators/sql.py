@@ -31,7 +31,7 @@ class Sql(Annotator):
         ),
     ]
 
-    READS_MORE = True
+    READS_MORE = CALLS_MACROS = True
 
     def __post_init__(self) -> None:
         if self.as_ is None:
@@ -47,6 +47,11 @@ class Sql(Annotator):
         self.identity, self.inputs = f"expression {self.sql!r}", names
         self._macros: list[Macro] = []
         self._types: dict[str, pa.DataType] = {}
+        self._tried: Evaluator | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another process opens a database of its own."""
+        return vars(self) | {"_tried": None}
 
     @property
     def reuses_rows(self) -> bool:
@@ -62,14 +67,17 @@ class Sql(Annotator):
 
     def prepare(self, scope: Scope, folder: str) -> None:
         """Refuse what cannot run, before any row is computed."""
-        with sealed() as connection:
-            check_expression(connection, parse_expression(self.sql), self._macros)
-            self._types_of_nulls = {"sample_id": pa.int64()} | {
-                name: first_type(scope.shards, name) if kind == pa.null() else kind
-                for name, kind in self._types.items()
-            }
-            no_rows = {name: pa.nulls(0, kind) for name, kind in self._types_of_nulls.items()}
-            Evaluator(connection, self.sql, self._macros)(pa.record_batch(no_rows))
+        check_expression(connection := sealed(), parse_expression(self.sql), self._macros)
+        self._types_of_nulls = {"sample_id": pa.int64()} | {
+            name: first_type(scope.shards, name) if kind == pa.null() else kind
+            for name, kind in self._types.items()
+        }
+        no_rows = {name: pa.nulls(0, kind) for name, kind in self._types_of_nulls.items()}
+        self._tried = Evaluator(connection, self.sql, self._macros)
+        self._tried(pa.record_batch(no_rows))
+
+    def stop(self) -> None:
+        self._tried = None
 
     def batch_rows(self) -> int:
         """Bytes may be whole pictures or films, and so may values of an unknown type."""
@@ -77,7 +85,7 @@ class Sql(Annotator):
         return super().batch_rows() if any(are_large) else _ROWS_AT_ONCE
 
     def start(self) -> BatchFunction:
-        return partial(self._values, Evaluator(sealed(), self.sql, self._macros))
+        return partial(self._values, self._tried or Evaluator(sealed(), self.sql, self._macros))
 
     def _values(self, evaluate: Evaluator, batch: pa.RecordBatch) -> pa.ChunkedArray:
         columns = {"sample_id": batch["sample_id"]}

@@ -9,7 +9,7 @@ from catalog.db.sqltext import quoted, script
 from catalog.query.syntax import Node, parse, query_node, walk
 from loaders.errors import UsageError
 
-_SCHEMAS = {"main", "system", "pg_catalog", "_index"}
+SCHEMAS = {"main", "system", "pg_catalog", "_index"}
 _NOT_OF_ONE_ROW = {
     "WINDOW": "a window",
     "SUBQUERY": "a subquery",
@@ -46,9 +46,9 @@ class Macro:
         return f"({spelled}) AS {self.body}"
 
 
-def macros_in(connection: Connection, internal: bool = False) -> list[Macro]:
-    """Those that are stored in a catalog, or else DuckDB's own."""
-    rows = connection.execute(script("annotate/macros"), [internal]).fetchall()
+def macros_in(connection: Connection) -> list[Macro]:
+    """Those that are stored in a catalog."""
+    rows = connection.execute(script("annotate/macros")).fetchall()
     return [Macro(*row) for row in rows]
 
 
@@ -90,7 +90,7 @@ def columns_in(tree: object, bound: Collection[str] = ()) -> Iterator[str]:
         return
     names = tree["column_names"][:1] if tree.get("class") == "COLUMN_REF" else []
     if tree.get("class") == "FUNCTION":  # `text.lower()` is parsed as a function of a schema.
-        names = [n for n in tree["qualified_name"]["path"][:-1][:1] if n.lower() not in _SCHEMAS]
+        names = [n for n in tree["qualified_name"]["path"][:-1][:1] if n.lower() not in SCHEMAS]
     yield from (name for name in names if name and name.lower() not in bound)
     yield from columns_in(list(tree.values()), bound)
 

@@ -5,7 +5,6 @@ from catalog.annotate.expression.reading import (
     Macro,
     columns_in,
     functions_in,
-    macros_in,
     macros_used,
     refuse_other_rows,
 )
@@ -24,8 +23,7 @@ _VARIES = (
 
 def check_expression(connection: Connection, tree: Node, own: list[Macro]) -> None:
     """Look into it and all the macros that it calls. `own` are those of the catalog."""
-    is_aggregate = dict(connection.execute(script("annotate/unfit_functions")).fetchall())
-    is_aggregate |= dict.fromkeys(_CHANGE_THE_ROWS, True)
+    macros, is_aggregate = _built_in(connection)
     own_names = {macro.name for macro in own}
 
     def check_calls(caller: Node, whose: str) -> None:
@@ -37,7 +35,7 @@ def check_expression(connection: Connection, tree: Node, own: list[Macro]) -> No
                 raise UsageError(f"{whose} calls {name}(), {why}")
 
     check_calls(tree, "--sql")
-    built_in = [m for m in macros_in(connection, internal=True) if m.name not in own_names]
+    built_in = [macro for macro in macros if macro.name not in own_names]
     for macro in macros_used(tree, own + built_in):
         whose = f"In --sql, the macro {macro.name}()"
         refuse_other_rows(macro.tree, whose)
@@ -46,3 +44,11 @@ def check_expression(connection: Connection, tree: Node, own: list[Macro]) -> No
         known = [name.lower() for name in (*macro.parameters, *(m.schema for m in own))]
         for keyword in columns_in(macro.tree, known):
             raise UsageError(f"{whose} reads {keyword}, {_VARIES}")
+
+
+def _built_in(connection: Connection) -> tuple[list[Macro], dict[str, bool]]:
+    """DuckDB's macros, and for each function that is unfit, whether it works across rows."""
+    rows = connection.execute(script("annotate/built_in")).fetchall()
+    macros = [Macro(schema, name, *rest) for name, each, _ in rows for schema, *rest in each or ()]
+    unfit = {name: is_aggregate for name, _, is_aggregate in rows if is_aggregate is not None}
+    return macros, unfit | dict.fromkeys(_CHANGE_THE_ROWS, True)

@@ -1,12 +1,14 @@
 """Run an expression over Arrow batches, in a database that can reach nothing else."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from catalog.annotate.expression.reading import Macro, definitions
+from catalog.annotate.expression.shortcuts import with_shortcuts
 from catalog.db.connection import Connection
 from catalog.db.sqltext import script
 from loaders.errors import MachineError, ShardcatError, UsageError, reason
@@ -33,6 +35,7 @@ class Evaluator:
     def __init__(self, connection: Connection, expression: str, macros: list[Macro]) -> None:
         self._connection, self._macros = connection, macros
         self._query = f'SELECT ({expression}\n) AS value FROM "@rows"'
+        self._faster = with_shortcuts(self._query, macros)
         try:
             for statement in definitions(macros):
                 connection.execute(statement)
@@ -41,8 +44,11 @@ class Evaluator:
 
     def __call__(self, batch: pa.RecordBatch) -> pa.ChunkedArray:
         """The batch has `sample_id`, by which an error names its row."""
+        if self._faster != self._query:
+            with suppress(duckdb.Error):  # A message is to quote what the user wrote.
+                return self._values(self._faster, batch)
         try:
-            return self._values(batch)
+            return self._values(self._query, batch)
         except (duckdb.BinderException, duckdb.CatalogException) as error:
             raise self._unbound(error) from None
         except duckdb.OutOfMemoryException as error:
@@ -56,16 +62,16 @@ class Evaluator:
                 f"{reason(error)}. Mend it, or write try(...) around it to get NULL in such rows."
             ) from None
 
-    def _values(self, batch: pa.RecordBatch) -> pa.ChunkedArray:
+    def _values(self, query: str, batch: pa.RecordBatch) -> pa.ChunkedArray:
         self._connection.register("@rows", batch)
         try:
-            return self._connection.sql(self._query).to_arrow_table()[0]
+            return self._connection.sql(query).to_arrow_table()[0]
         finally:
             self._connection.unregister("@rows")
 
     def _fails(self, batch: pa.RecordBatch) -> bool:
         try:
-            self._values(batch)
+            self._values(self._query, batch)
         except duckdb.Error:
             return True
         return False
