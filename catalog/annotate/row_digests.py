@@ -1,6 +1,7 @@
 """64 bits for each value of a column, whatever batch the value is in."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from loaders.arrays.columns import is_bytes, is_text
 from loaders.order.permutation import Keys, key_from, scramble
 
 _NULL = np.uint64(key_from("null"))
+_ROWS_AT_ONCE = 512
 _encode = msgspec.msgpack.Encoder(enc_hook=repr).encode
 
 
@@ -33,7 +35,7 @@ def _of_values(values: pa.Array) -> Keys:
     if is_text(kind) or is_bytes(kind):
         contents = values.cast(pa.large_binary())
         contents = contents.fill_null(b"") if contents.null_count else contents
-        return _hashed(contents.to_numpy(zero_copy_only=False), kind="text" * is_text(kind))
+        return _hashed(_each(contents), kind="text" * is_text(kind))
     if pa.types.is_boolean(kind):
         return _salted(values.fill_null(False).to_numpy(zero_copy_only=False), kind)
     if pa.types.is_primitive(kind) and kind.byte_width <= 8:
@@ -57,7 +59,13 @@ def _of_lists(lists: pa.Array) -> Keys:
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64)) * content.itemsize
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     rows = pa.Array.from_buffers(pa.large_binary(), len(lists), buffers)
-    return _hashed(rows.to_numpy(zero_copy_only=False), kind="list")
+    return _hashed(_each(rows), kind="list")
+
+
+def _each(contents: pa.Array) -> Iterable[bytes]:
+    """Copies, made a few at a time so that they are hashed while in the processor's cache."""
+    pieces = (contents[at : at + _ROWS_AT_ONCE] for at in range(0, len(contents), _ROWS_AT_ONCE))
+    return chain.from_iterable(piece.to_numpy(zero_copy_only=False) for piece in pieces)
 
 
 def _bits(values: pa.Array) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -23,7 +23,7 @@ from loaders.errors import ShardcatError, raise_if_machine
 from loaders.formats.base import File, Options
 from loaders.manifest.values import output_digests
 from loaders.read.scan import Shard
-from loaders.storage.atomic import locked, publish
+from loaders.storage.atomic import locked, publish, syncing_early
 from loaders.storage.paths import is_url
 from loaders.storage.sealed import discard_if_damaged, seal
 
@@ -131,7 +131,10 @@ def _written(job: Job) -> tuple[Place, list[str]]:
         # A bucket has no locks. What another worker wrote meanwhile may be in the catalog by now.
         if is_url(place.path) and _exists((place := _place(job)).path):
             return place, warnings
-        with publish(place.path) as scratch:
+        with (
+            publish(place.path) as scratch,
+            nullcontext() if is_url(place.path) else syncing_early(scratch),
+        ):
             _write(table, job.shard.rows, str(scratch))
             seal(scratch)
             content_hash = hash_of(storage.map_file(str(scratch))) if work.memory else ""

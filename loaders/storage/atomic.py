@@ -5,8 +5,10 @@ import os
 import re
 import secrets
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from loaders.storage.paths import is_url
 # A target's lock file, a writer's own file, or the log that DuckDB keeps beside that.
 _SCRATCH = re.compile(r"(\..+\.partial)(\.[0-9a-f]{8}(\.wal)?)?")
 _ABANDONED_SECONDS = 24 * 3600
+_EARLY_BYTES, _LOOK_SECONDS = 4 << 20, 0.005
 
 
 @contextmanager
@@ -43,6 +46,30 @@ def publish(
             scratch.replace(target)
     except OSError as error:
         raise MachineError(f"Cannot write {target}: {reason(error)}. {remedy}") from error
+
+
+@contextmanager
+def syncing_early(scratch: Path) -> Iterator[None]:
+    """Inside `publish`: have the disk take a large file while it is still being written.
+
+    The sync that ends `publish` then has little left to wait for.
+    """
+    is_done = threading.Event()
+
+    def sync(descriptor: int) -> None:
+        synced = 0
+        while not is_done.wait(_LOOK_SECONDS):
+            if (size := os.fstat(descriptor).st_size) >= synced + _EARLY_BYTES:
+                os.fsync(descriptor)
+                synced = size
+
+    with scratch.open("ab") as file, ThreadPoolExecutor(1, "shardcat") as pool:
+        syncing = pool.submit(sync, file.fileno())
+        try:
+            yield
+        finally:
+            is_done.set()
+        syncing.result()  # The system may report a failed write only once.
 
 
 def unpublish(target: str) -> None:
