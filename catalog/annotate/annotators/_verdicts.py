@@ -1,7 +1,11 @@
 """What `--image-info` and `--media-info` share: `COL_valid`, NULL where a row has nothing."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
+import pyarrow as pa
+
+from catalog.annotate.annotators._contents import Lack
 from catalog.annotate.annotators.base import Annotator
 from catalog.db.records import Call
 from catalog.query.recipe import DEFINED_BY
@@ -16,6 +20,7 @@ class GivesVerdicts(Annotator):
         self.DEFINITION = min(definition, type(self).DEFINITION)  # type: ignore[misc]
         return super().continues(before)
 
-    @property
-    def verdict_on_nothing(self) -> bool | None:
-        return False if self.DEFINITION == 1 else None
+    def verdicts(self, results: Iterable[object]) -> pa.Array:
+        """`COL_valid`, from what `map_contents` gave. An empty result is not valid."""
+        lacks = {Lack.BROKEN: False, Lack.NOTHING: False if self.DEFINITION == 1 else None}
+        return pa.array([lacks[r] if isinstance(r, Lack) else bool(r) for r in results], pa.bool_())

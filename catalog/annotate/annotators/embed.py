@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import pyarrow as pa
 
+from catalog.annotate.annotators._contents import Lack, map_contents
 from catalog.annotate.annotators.base import Annotator, BatchFunction
 from catalog.annotate.sources.model_files import fetch_model, model_files
 from catalog.annotate.text.column import texts_in
 from catalog.jobs.cluster import Cluster
 from catalog.options import COLUMN, PATH, Option
 from loaders.arrays.columns import Array
-from loaders.errors import RowError, ShardcatError, raise_if_machine
+from loaders.errors import ShardcatError
 from loaders.settings import cores
-from loaders.threads import ordered_map
 
 if TYPE_CHECKING:
     from catalog.annotate.embedding.model import Embedder
@@ -81,35 +81,31 @@ class Embed(Annotator):
         if is_text:
             given = [t if t and not t.isspace() else None for t in texts_in(batch, self.embed)]
         else:
-            given = self._pictures(model, values, batch.schema.metadata[b"folder"].decode())
+            given = self._pictures(model, batch, values)
         if not (present := [item for item in given if item is not None]):
             return pa.nulls(len(batch))
         vectors = model.texts(present) if is_text else model.pictures(present)
         return _lists(vectors, np.array([item is not None for item in given]))
 
-    def _pictures(self, model: "Embedder", values: list[Any], folder: str) -> list[Any]:
+    def _pictures(self, model: "Embedder", batch: pa.RecordBatch, values: list[Any]) -> list[Any]:
         """Each one is shrunk as soon as it is decoded, so that memory holds few at full size."""
-        from loaders.media.images import content_of, decode_with_pillow
+        from loaders.media.images import decode_with_pillow
         from loaders.media.pillow import prepare_pillow
 
+        unfit = (
+            f"{self.embed!r} does not hold one text or one encoded picture per row. "
+            "Make such a column with --sql."
+        )
+        if any(
+            isinstance(value, dict) and not value.keys() & {"bytes", "path"} for value in values
+        ):
+            raise ShardcatError(unfit)
         prepare_pillow()
-        prepare = model.prepare
-
-        def prepared(value: Any) -> Any:
-            try:
-                content = content_of(value, lambda _: folder, 0)
-                is_other_struct = isinstance(value, dict) and not value.keys() & {"bytes", "path"}
-                if is_other_struct or not isinstance(content, bytes | None):
-                    raise ShardcatError(
-                        f"{self.embed!r} does not hold one text or one encoded picture per row. "
-                        "Make such a column with --sql."
-                    )
-                return None if content is None else prepare(decode_with_pillow(content))
-            except RowError as error:
-                raise_if_machine(error, "a picture")
-                return None
-
-        return list(ordered_map(prepared, values, self._threads if self._threads > 1 else 0))
+        prepare, threads = model.prepare, self._threads if self._threads > 1 else 0
+        found = map_contents(
+            lambda data: prepare(decode_with_pillow(data)), batch, self.embed, unfit, threads
+        )
+        return [None if isinstance(picture, Lack) else picture for picture in found]
 
 
 def _lists(vectors: Array, is_present: Array) -> pa.Array:

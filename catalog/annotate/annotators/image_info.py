@@ -5,10 +5,10 @@ from typing import Annotated
 
 import pyarrow as pa
 
+from catalog.annotate.annotators._contents import Lack, map_contents
 from catalog.annotate.annotators._verdicts import GivesVerdicts
 from catalog.annotate.annotators.base import BatchFunction
 from catalog.options import COLUMN, Option
-from loaders.errors import RowError, ShardcatError
 
 
 @dataclass
@@ -31,27 +31,15 @@ class ImageInfo(GivesVerdicts):
 
     def _measure(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
         # Here, since Pillow would slow the start of every command.
-        from loaders.media.images import content_of, pixels_of
+        from loaders.media.images import pixels_of
         from loaders.media.pillow import prepare_pillow
 
         prepare_pillow()
-        sizes: list[tuple[int, ...] | None] = []
-        verdicts: list[bool | None] = []
-        folder = (batch.schema.metadata or {})[b"folder"].decode()
-        for value in batch[self.image_info].to_pylist():
-            try:
-                content = content_of(value, lambda _: folder, 0)
-                if not isinstance(content, bytes | None):
-                    raise ShardcatError(
-                        f"{self.image_info!r} does not hold one encoded image per row."
-                    )
-                sizes.append(None if content is None else pixels_of(content).shape)
-                verdicts.append(self.verdict_on_nothing if content is None else True)
-            except RowError:
-                sizes.append(None)
-                verdicts.append(False)
+        unfit = f"{self.image_info!r} does not hold one encoded image per row."
+        found = map_contents(lambda data: pixels_of(data).shape, batch, self.image_info, unfit)
+        sizes = [None if isinstance(shape, Lack) else shape for shape in found]
         return {
             "width": pa.array([size and size[2] for size in sizes], pa.int32()),
             "height": pa.array([size and size[1] for size in sizes], pa.int32()),
-            "valid": pa.array(verdicts, pa.bool_()),
+            "valid": self.verdicts(found),
         }

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import pyarrow as pa
 
+from catalog.annotate.annotators._contents import Lack, map_contents
 from catalog.annotate.annotators._verdicts import GivesVerdicts
 from catalog.annotate.annotators.base import BatchFunction
 from catalog.options import COLUMN, Option
-from loaders.errors import RowError, ShardcatError
 
 _TYPES = {"seconds": pa.float64(), "rate": pa.int32(), "channels": pa.int32()}
 _TYPES |= dict.fromkeys(("width", "height", "frames"), pa.int32())
@@ -35,22 +35,12 @@ class MediaInfo(GivesVerdicts):
 
     def _measure(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
         # Here, since the decoders would slow the start of every command.
-        from loaders.media.images import content_of
         from loaders.media.measure import measure
 
-        folder, found = (batch.schema.metadata or {})[b"folder"].decode(), []
-        verdicts: list[bool | None] = []
-        for value in batch[self.media_info]:
-            try:
-                content = content_of(value.as_py(), lambda _: folder, 0)
-                if not isinstance(content, bytes | None):
-                    raise ShardcatError(
-                        f"{self.media_info!r} does not hold one encoded clip per row."
-                    )
-                found.append(measure(content) if content else {})
-                verdicts.append(self.verdict_on_nothing if content is None else bool(found[-1]))
-            except RowError:
-                found.append({})
-                verdicts.append(False)
-        columns = {n: pa.array([each.get(n) for each in found], kind) for n, kind in _TYPES.items()}
-        return columns | {"valid": pa.array(verdicts, pa.bool_())}
+        unfit = f"{self.media_info!r} does not hold one encoded clip per row."
+        found = map_contents(
+            lambda data: measure(data) if data else {}, batch, self.media_info, unfit
+        )
+        facts = [{} if isinstance(each, Lack) else each for each in found]
+        columns = {n: pa.array([each.get(n) for each in facts], kind) for n, kind in _TYPES.items()}
+        return columns | {"valid": self.verdicts(found)}
