@@ -2,9 +2,11 @@
 
 Shardcat's time is the whole command: it reads Parquet, writes and syncs the results, and commits.
 DuckDB's is one query, from an Arrow table to an Arrow table.
+Two more lines tell where the rest of the time goes: one has no Parquet, and one has no Shardcat.
 """
 
 import os
+import uuid
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +42,29 @@ def write_pages(folder: Path, rows: int = ROWS) -> None:
         pq.write_table(pa.table({"text": texts}), path)
 
 
+def as_arrow_shards(corpus: Path) -> Catalog:
+    """A catalog of the same text, uncompressed."""
+    folder = scratch("scrubbing-arrow")
+    for path in corpus.iterdir():
+        table = pq.read_table(path)
+        with pa.ipc.new_file(folder / f"{path.stem}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    catalog = Catalog(scratch("scrubbing-arrow-catalog") / "catalog.duckdb")
+    catalog.build(folder, name="pages", workers=1)
+    return catalog
+
+
+def bare_loop(corpus: Path, folder: Path, connection: duckdb.DuckDBPyConnection) -> None:
+    """Read each shard, run the expression as it is written, and write and sync an Arrow file."""
+    for path in sorted(corpus.iterdir()):
+        shard = pq.ParquetFile(path, memory_map=True).read(use_threads=False)
+        clean = connection.from_arrow(shard).select(f"{EMAIL} AS clean").to_arrow_table()
+        with pa.OSFile(str(folder / f"{uuid.uuid4()}.arrows"), "wb") as file:
+            with pa.ipc.new_stream(file, clean.schema) as writer:
+                writer.write_table(clean)
+            os.fsync(file.fileno())
+
+
 def measure(corpus: Path) -> None:
     os.environ["SHARDCAT_THREADS"] = "1"
     catalog = Catalog(scratch("scrubbing") / "catalog.duckdb")
@@ -68,6 +93,20 @@ def measure(corpus: Path) -> None:
         expected = connection.sql("SELECT strlen(clean) FROM expected").to_arrow_table()[0]
         found = catalog.query("SELECT clean_length FROM samples ORDER BY dataset_row")[0]
         require(found.equals(expected), "each page has DuckDB's length")
+
+    unpacked, folder = as_arrow_shards(corpus), scratch("scrubbing-bare")
+
+    def ours_unpacked() -> float:
+        unpacked.annotate("pages", sql=EMAIL, as_="clean", redo=True, workers=1)
+        return float(pages.nbytes / 1e6)
+
+    def bare() -> float:
+        bare_loop(corpus, folder, connection)
+        return float(pages.nbytes / 1e6)
+
+    rates = race({"arrow": ours_unpacked, "bare": bare, "DuckDB": partial(theirs, EMAIL)}, 3, False)
+    compare("--sql with one pattern, from Arrow shards, in MB", rates, "DuckDB", None, "arrow")
+    compare("A bare pyarrow and DuckDB loop with one pattern, in MB", rates, "DuckDB", None, "bare")
 
 
 if __name__ == "__main__":
