@@ -12,6 +12,7 @@ from catalog.annotate.found import stored_version
 from catalog.annotate.identity import edits, identity_of
 from catalog.annotate.inputs import has_new_inputs, is_stale, reads_in, state_of
 from catalog.annotate.where import narrowed
+from catalog.annotate.wording import the_annotations
 from catalog.db import records
 from catalog.db.connection import Connection, open_catalog, scalar
 from catalog.db.locks import CatalogFile
@@ -19,7 +20,7 @@ from catalog.db.records import Call, Dataset, filled_shards
 from catalog.db.sqltext import names_in, script
 from catalog.query.gaps import OR_GO_ON, Reading, refuse_gaps, shards_in
 from catalog.query.unmeasured import remote_payload
-from loaders.errors import ShardcatError, UsageError, listed
+from loaders.errors import ShardcatError, UsageError
 
 
 def check_annotations(
@@ -35,7 +36,7 @@ def check_annotations(
             behind = list(filter(is_behind, checks.with_inputs(dataset, part)))
             if behind and reading.reaches(names, shards_in(dataset)):
                 raise ShardcatError(
-                    f"In {name!r}, what {listed(map(repr, behind))} came from has changed since. "
+                    f"In {name!r}, what {the_annotations(behind)} came from has changed since. "
                     f"Run `catalog annotate {shlex.quote(name)}`{OR_GO_ON}."
                 )
 

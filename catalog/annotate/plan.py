@@ -178,7 +178,7 @@ def _check_columns(found: Found, annotator: Annotator) -> None:
     dataset, shards = found.dataset, found.shards
     if annotator.name in dataset.settings.sidecars:
         raise ShardcatError(
-            f"The dataset {dataset.name!r} already has a column {annotator.name!r}. "
+            f"The dataset {dataset.name!r} already has a sidecar {annotator.name!r}. "
             "Name the annotation with --as."
         )
     names = ["sample_id", *(c.name for c in dataset.all_columns if c.part != annotator.name)]

@@ -138,10 +138,14 @@ def _lead(run: Work, announce: Callable[[Made], None]) -> AnnotateReport:
     part, shards, todo, version = annotator.name, found.shards, planned.todo, planned.made.version
     own, decided, afresh = found.own_columns, dict(planned.payload), planned.drops_columns
     if run.call.get("where") and not found.conditions:
-        log.warning("%r has all rows, and keeps them. With --redo, --where narrows it.", part)
+        log.warning(
+            "The annotation %r has all rows, and keeps them. With --redo, --where narrows it.", part
+        )
     if changed := planned.replaced_for:
         keeps = "Another --as keeps both" if OPTIONS in changed else "--keep-results would keep it"
-        log.warning("Replacing %r, since %s changed. %s.", part, listed(changed), keeps)
+        log.warning(
+            "Replacing the annotation %r, since %s changed. %s.", part, listed(changed), keeps
+        )
     if planned.is_resumed:
         _record_kept(run, found, planned)
     if todo:

@@ -9,12 +9,13 @@ from catalog.annotate.dedup.run import DedupRequest, dedup
 from catalog.annotate.inputs import dependents, is_stale, reads_in
 from catalog.annotate.outdated import is_outdated
 from catalog.annotate.run import AnnotateReport, annotate
+from catalog.annotate.wording import the_annotations
 from catalog.db import records
 from catalog.db.connection import open_catalog
 from catalog.db.locks import CatalogFile
 from catalog.db.records import Call, Dataset, filled_shards
 from catalog.jobs.cluster import Cluster
-from loaders.errors import ShardcatError, UsageError, listed
+from loaders.errors import ShardcatError, UsageError
 from loaders.progress import log
 from loaders.read.scan import Shard
 
@@ -98,15 +99,17 @@ class Update:
                     continue
                 left.append(other)
             except ShardcatError as error:
-                log.warning("%r reads %r, and is now out of date: %s", other, part, error)
+                log.warning(
+                    "The annotation %r follows %r, and is now out of date: %s", other, part, error
+                )
             waiting |= readers[other]
         if left:
             log.warning(
-                "%r has changed, and the catalog cannot repeat %s, %s",
-                *(part, listed(map(repr, left)), _NOT_RECORDED),
+                "The annotation %r has changed, and the catalog cannot repeat %s, %s",
+                *(part, the_annotations(left), _NOT_RECORDED),
             )
         if waiting:
-            log.warning("Out of date until then: %s.", listed(map(repr, sorted(waiting))))
+            log.warning("Out of date until then: %s.", the_annotations(sorted(waiting)))
 
     def _load(self) -> tuple[Dataset, list[Shard]]:
         with open_catalog(self.db) as connection:
@@ -157,9 +160,12 @@ def _follow(part: str, readers: set[str]) -> list[str]:
 
 
 def _account(failed: dict[str, ShardcatError], waiting: set[str], behind: list[str]) -> str:
-    lines = [f"{part!r} could not be brought up to date. {error}" for part, error in failed.items()]
+    lines = [
+        f"The annotation {part!r} could not be brought up to date. {error}"
+        for part, error in failed.items()
+    ]
     if waiting:
-        lines.append(f"Until then, {listed(map(repr, sorted(waiting)))} must wait.")
+        lines.append(f"Until then, {the_annotations(sorted(waiting))} must wait.")
     if behind:
-        lines.append(f"The catalog cannot repeat {listed(map(repr, behind))}, {_NOT_RECORDED}")
+        lines.append(f"The catalog cannot repeat {the_annotations(behind)}, {_NOT_RECORDED}")
     return " ".join([*lines, "All else is up to date."])

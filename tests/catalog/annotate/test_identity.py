@@ -87,7 +87,7 @@ def test_edits_to_a_function_and_to_its_modules(cat, scrubbed):
         "data: copy: follows clean, in the rows where that changes",
     ]
     assert snapshot(".") == before
-    with pytest.raises(ShardcatError, match="cannot repeat 'copy'"):
+    with pytest.raises(ShardcatError, match="cannot repeat the annotation 'copy'"):
         cat.annotate("data")
     assert last(cat) == "row 11?" and not is_refused(cat)
 

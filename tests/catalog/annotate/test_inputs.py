@@ -96,7 +96,7 @@ def test_chain_recomputes_only_where_values_changed(cat, texts, caplog):
     assert "cannot repeat" not in caplog.text
     assert [chain(4), chain(4, redo=True), chain(1)] == [(2, 1), (2, 0), (2, 2)]
 
-    assert "cannot repeat 'copy'" in caplog.text
+    assert "cannot repeat the annotation 'copy'" in caplog.text
     assert values(cat, "copy") == list("otte")
 
 

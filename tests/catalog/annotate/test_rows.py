@@ -125,8 +125,8 @@ def test_dependents_follow_in_the_rows_that_changed(cat, caplog):
     assert cat.annotate("d", join="labels.csv", on="text").followed == ["m", "m_hash"]
     assert (seen(), values(cat)) == (["x", "y", "z", "new"], ["x", "new", "z"])
     assert values(cat, "m_hash")[1] == hashlib.sha256(b"new").hexdigest()
-    assert "cannot repeat 'own'" in caplog.text
-    with pytest.raises(ShardcatError, match="what 'own' came from"):
+    assert "cannot repeat the annotation 'own'" in caplog.text
+    with pytest.raises(ShardcatError, match="what the annotation 'own' came from"):
         cat.manifest("SELECT sample_id, own FROM samples", "out")
 
 

@@ -71,7 +71,7 @@ def test_a_bare_annotate_names_what_it_cannot_repeat(cat, numbers):
     write_numbers(numbers / "s9.arrow", 12)
     cat.build(numbers)
 
-    with pytest.raises(ShardcatError, match="cannot repeat 'same'"):
+    with pytest.raises(ShardcatError, match="cannot repeat the annotation 'same'"):
         cat.annotate("data")
     assert all(values(cat, "text_hash"))
 
@@ -167,11 +167,11 @@ def test_a_selection_is_refused_when_what_it_reads_is_out_of_date(cat, numbers):
     cat.annotate("data", hash="text", where="text_overlap = 0 AND dup_group = draw_key")
     assert refused() == ""
     write_jsonl("eval.jsonl", [{"q": "row 2"}])
-    assert "what 'text_overlap' came from" in refused()
+    assert "what the annotation 'text_overlap' came from" in refused()
     cat.annotate("data", overlap="text", against="eval.jsonl", ngram=2)
     assert refused() == ""
     cat.build(write_numbers("a/1.arrow", 3).parent)
-    assert "what 'dup' came from" in refused()
+    assert "what the annotation 'dup' came from" in refused()
     run("annotate", "data", "a").ok()
     assert refused() == ""
 
@@ -187,7 +187,7 @@ def test_new_inputs_outdate_an_annotation_whose_where_reads_payload(cat, numbers
     cat.annotate("data", function=lambda batch: batch["x"], as_="copy", where=where)
     assert cat.manifest(sql, "m").rows == 1
     cat.annotate("data", function=lambda batch: batch["text"], as_="x")
-    assert "what 'copy' came from" in refusal(cat.manifest, sql, "m")
+    assert "what the annotation 'copy' came from" in refusal(cat.manifest, sql, "m")
 
 
 def test_a_result_is_kept_when_the_machine_cannot_check_it(cat, numbers, monkeypatch):
