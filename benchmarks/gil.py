@@ -3,8 +3,8 @@
 That sets a ceiling on threads: at 8%, twelve of them would keep the GIL busy all the time.
 
 The Loader runs in the caller, on one core. A thread on another core wakes about each millisecond,
-and finds the GIL held if it must sleep a second time to get it, which Linux counts. Work that holds the
-GIL always, never, and for a known share of its time checks that method first.
+and finds the GIL held if it must sleep a second time to get it, which Linux counts. Work that
+holds the GIL always, never, and for a known share of its time checks that method first.
 """
 
 import hashlib

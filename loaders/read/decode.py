@@ -126,7 +126,7 @@ class Decoding:
             d for name, stored in _images(parts).items() if (d := self._default(name, stored))
         ]
         self._defaults = {decoder.column: decoder for decoder in defaults}
-        self.views = {decoder.column for decoder in defaults if decoder.codec.takes_views}
+        self.views = {d.column for d in (*named, *defaults) if d.codec.takes_views and not d.path}
         """The columns whose images need not be copied out of their maps."""
         as_bytes = {d.column for d in named if d.path or not d.codec.takes_clips}
         self.clips = self.names - as_bytes - {_bare(n, owner) for c in self.codecs for n in c.reads}

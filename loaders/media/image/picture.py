@@ -116,10 +116,10 @@ def _top_of_jpeg(content: bytes, header: jpeg.Header, factor: int, bottom: int) 
     """Told that the picture is shorter, the decoder stops there, and reports the data left over."""
     # A row's colour is interpolated with that of the rows below.
     height = min(-(-(bottom + 2 * factor) // _BLOCK) * _BLOCK, header.height)
-    data: bytes | bytearray = content
+    data: bytes | Array = content
     if header.height_at and height < header.height:
-        data = bytearray(content)
-        data[header.height_at : header.height_at + 2] = height.to_bytes(2)
+        data = np.frombuffer(content, np.uint8).copy()  # Unlike a bytearray, it frees the GIL.
+        data.data[header.height_at : header.height_at + 2] = height.to_bytes(2)
     else:
         height = header.height
     rows, columns = -(-height // factor), -(-header.width // factor)

@@ -12,10 +12,11 @@ from loaders.arrays.columns import Column, Ints, Several
 from loaders.errors import RowError
 from loaders.media.codec import Codec, Job, Types, require_columns
 from loaders.media.image import render
-from loaders.media.image.color import COLOR_DRAWS, Recolor, recolor, recolors_of
+from loaders.media.image.color import COLOR_DRAWS, recolors_of
 from loaders.media.image.cuts import DRAWS, Cut, cuts_of, draws_by_view
 from loaders.media.image.options import Image, Size
 from loaders.media.image.picture import Picture, Stored, opened
+from loaders.media.image.recolor import recolor
 
 _LEFT_TO_RESIZE = 2  # After the DCT has shrunk it. With less, its coarser filter would show.
 
@@ -34,6 +35,10 @@ class ImageViews(Codec):
         """Those of colour come last, so that they change no crop."""
         has_color = any(view.color for view in self.views)
         return (DRAWS + COLOR_DRAWS * has_color) * len(self.views)
+
+    @property
+    def takes_views(self) -> bool:
+        return self.views[0].mode == "RGB"
 
     @property
     def is_random(self) -> bool:
@@ -63,11 +68,15 @@ class ImageViews(Codec):
     def decode(self, job: Job) -> Column:
         pictures, sizes, cuts = self.planned(job)
         rooms = [_room(view, own, job) for view, own in zip(self.views, cuts, strict=True)]
-        plans = zip(*cuts, strict=True), zip(*self._recolors(job), strict=True)
-        for at, (picture, size, own, recolors) in enumerate(
-            zip(pictures, sizes, *plans, strict=True)
-        ):
-            self._draw(picture, size, own, recolors, rooms, at)
+        windows = list(map(_windows, self.views, cuts, rooms))
+        plain = zip(*map(_before_color, self.views, cuts), strict=True)
+        for at, (picture, size, own) in enumerate(zip(pictures, sizes, plain, strict=True)):
+            self._draw(picture, size, own, windows, at)
+        self._recolor(job, cuts, windows)
+        for view, own, drawn, room in zip(self.views, cuts, windows, rooms, strict=True):
+            if view.crop == "pad":
+                for at, (window, cut) in enumerate(zip(drawn, own, strict=True)):
+                    room[at] = render.padded(window, cut, view.fill, room[at])
         columns = [
             [view.transpose(2, 0, 1) for view in room]
             if isinstance(room, list)
@@ -96,13 +105,6 @@ class ImageViews(Codec):
                 settings.PIXELS.check(max(cut.size[0] * cut.size[1] for cut in own), "its resize")
         return cuts
 
-    def _recolors(self, job: Job) -> list[Sequence[Recolor | None]]:
-        draws = np.split(job.draws[:, DRAWS * len(self.views) :], len(self.views), axis=1)
-        return [
-            recolors_of(view.color, own) if view.color else [None] * len(own)
-            for view, own in zip(self.views, draws, strict=True)
-        ]
-
     def _leading_size(self, own: Picture | Stored, content: Any) -> Size:
         """It also turns the picture with its photo."""
         if content is None:
@@ -124,35 +126,46 @@ class ImageViews(Codec):
         picture: Picture | Stored,
         size: Size,
         cuts: Sequence[Cut],
-        recolors: Sequence[Recolor | None],
-        rooms: list[Column],
+        windows: list[list[Any]],
         at: int,
     ) -> None:
         mode, is_own = self.views[0].mode, size == picture.size
         factor, bottom = 1, picture.size[0]
         scales = picture.size[0] / size[0], picture.size[1] / size[1]
         if is_own and mode:
-            factor = picture.factor_for(min(cut.shrinks_by for cut in cuts) / _LEFT_TO_RESIZE)
-            bottom, scales = max(cut.top + cut.height for cut in cuts), (1 / factor, 1 / factor)
+            factor = picture.factor_for(min([cut.shrinks_by for cut in cuts]) / _LEFT_TO_RESIZE)
+            bottom, scales = max([cut.top + cut.height for cut in cuts]), (1 / factor, 1 / factor)
         pixels = picture.pixels(mode, factor, bottom)
-        for view, cut, colors, room in zip(self.views, cuts, recolors, rooms, strict=True):
-            is_padded = view.crop == "pad"
+        for view, cut, own in zip(self.views, cuts, windows, strict=True):
             if mode is None:
-                window = render.nearest(pixels, cut, *scales)
-                room[at] = render.padded(window, cut, view.fill) if is_padded else window
-                continue
-            window = np.empty((*cut.size, len(mode)), np.uint8) if is_padded else room[at]
-            plain = cut._replace(flip=0) if colors and cut.flip else cut  # `recolor` flips faster.
-            if is_own and factor == 1:
-                render.smooth(pixels, plain, window, view.filter)
+                own[at] = render.nearest(pixels, cut, *scales)
+            elif is_own and factor == 1:
+                render.smooth(pixels, cut, own[at], view.filter)
             elif is_own and not any(edge % factor for edge in cut[:4]):
-                render.smooth(pixels, plain.reduced(factor), window, view.filter)
+                render.smooth(pixels, cut.reduced(factor), own[at], view.filter)
             else:  # Its box now ends inside pixels.
-                render.smooth_box(pixels, plain, *scales, window, view.filter)
-            if colors:
-                recolor(window, colors, cut.flip)
-            if is_padded:
-                render.padded(window, cut, view.fill, room[at])
+                render.smooth_box(pixels, cut, *scales, own[at], view.filter)
+
+    def _recolor(self, job: Job, cuts: list[list[Cut]], windows: list[list[Any]]) -> None:
+        if not (colors := {at: view.color for at, view in enumerate(self.views) if view.color}):
+            return
+        draws = np.split(job.draws[:, DRAWS * len(self.views) :], len(self.views), axis=1)
+        own = np.concatenate([draws[at] for at in colors])
+        how = recolors_of(list(colors.values()), own, self.views[0].mode == "RGB")
+        flips = [cut.flip for at in colors for cut in cuts[at]]
+        recolor([window for at in colors for window in windows[at]], how, flips)
+
+
+def _before_color(view: Image, cuts: list[Cut]) -> list[Cut]:
+    """The flip is left to `recolor`, which is faster at it."""
+    return [cut._replace(flip=0) if cut.flip else cut for cut in cuts] if view.color else cuts
+
+
+def _windows(view: Image, cuts: list[Cut], room: Column) -> list[Any]:
+    """Where each view is drawn: in its room, unless it is then to be padded."""
+    if view.crop != "pad":
+        return room if isinstance(room, list) else list(room)
+    return [view.mode and np.empty((*cut.size, len(view.mode)), np.uint8) for cut in cuts]
 
 
 def _shapes(view: Image, job: Job) -> Ints | None:

@@ -1,5 +1,6 @@
 """`loaders.Color`, against what torchvision has Pillow and torch do."""
 
+import colorsys
 import sys
 from collections import Counter
 from itertools import permutations
@@ -12,6 +13,7 @@ from PIL import ImageEnhance, ImageOps
 
 from loaders import Color, Image, Loader, ShardcatError
 from loaders.media.image import color
+from loaders.media.image.recolor import recolor
 from tests.support import chi_squared, dataset_of, image_bytes, pixels, run_forked, write_parquet
 from tests.support.media import error, photo
 
@@ -75,9 +77,36 @@ def test_each_operation_is_close_to_pillows(views, mode):
         assert error(solarized[0], ImageOps.solarize(image, 128))[1] == 0
 
 
+def test_hue_is_the_exact_turn_rounded(views):
+    turns = [step / 255 for step in (-127, -100, -64, -43, -42, -9, 1, 25, 42, 43, 85, 110, 127)]
+    images = [Image(color=exactly({3: turn * (1 + 1e-9)})) for turn in turns]
+    hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in SOURCES[1].reshape(-1, 3).tolist()]
+    # So many are turned in several groups.
+    for found, turn in zip(views(images, 1, 30), turns, strict=True):
+        exact = np.array([colorsys.hsv_to_rgb((h + turn) % 1, s, v) for h, s, v in hsv])
+        assert np.abs(found.flatten(2).numpy() - exact.T).max() < 0.51, turn
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_rows_colours_do_not_depend_on_its_batch(cat, mode):
+    write_parquet("data/s.parquet", {"x": list(map(image_bytes, SOURCES * 6))})
+    cat.build("data")
+    strong = Color((0.8, 0.8, 0.8, 0.5), p=0.8, gray=0.3, blur=0.5, solarize=0.3)
+    images = [
+        Image(flip=0.5, color=strong, mode=mode),
+        Image(8, mode=mode),
+        Image(20, crop="pad", color=Color((0, 0.4, 0, 0.1)), mode=mode),
+    ]
+    dataset = dataset_of(cat, decoders={"x": images})
+    for at, row in enumerate(dataset.__getitems__(range(30))):
+        assert all(map(torch.equal, row["x"], dataset[at]["x"])), at
+
+
 def test_the_blur_is_within_a_level_of_torchvisions():
-    for sigma in np.linspace(0.1, 2, 40).tolist():
-        color.recolor(found := SOURCES[1].copy(), color.Recolor([], False, sigma, False))
+    sigmas, views = np.linspace(0.1, 2, 40), [SOURCES[1].copy() for _ in range(40)]
+    nothing = color.recolors_of([Color()], np.zeros((40, color.COLOR_DRAWS)), True)
+    recolor(views, nothing._replace(sigmas=sigmas), [0] * 40)
+    for found, sigma in zip(views, sigmas.tolist(), strict=True):
         assert np.abs(found - blurred(SOURCES[1], sigma)).max() <= 1, sigma
 
 
@@ -183,7 +212,7 @@ def test_options_that_cannot_work(make, problem):
 
 
 def test_without_opencv_the_extra_is_named(monkeypatch):
-    color._opencv.cache_clear()
+    color.opencv.cache_clear()
     monkeypatch.setitem(sys.modules, "cv2", None)
     with pytest.raises(ShardcatError, match=r"shardcat\[color\]"):
         Color(gray=1)
