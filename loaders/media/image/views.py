@@ -72,10 +72,10 @@ class ImageViews(Codec):
         plain = zip(*map(_before_color, self.views, cuts), strict=True)
         for at, (picture, size, own) in enumerate(zip(pictures, sizes, plain, strict=True)):
             self._draw(picture, size, own, windows, at)
-        self._recolor(job, cuts, windows)
-        for view, own, drawn, room in zip(self.views, cuts, windows, rooms, strict=True):
+        self._recolor(job, cuts, windows)  # Before any padding, which keeps its `fill`.
+        for view, each, drawn, room in zip(self.views, cuts, windows, rooms, strict=True):
             if view.crop == "pad":
-                for at, (window, cut) in enumerate(zip(drawn, own, strict=True)):
+                for at, (window, cut) in enumerate(zip(drawn, each, strict=True)):
                     room[at] = render.padded(window, cut, view.fill, room[at])
         columns = [
             [view.transpose(2, 0, 1) for view in room]

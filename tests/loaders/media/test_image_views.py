@@ -179,6 +179,21 @@ def test_a_mask_of_another_shape_is_a_bad_row(cat):
         read_all(dataset_of(cat, decoders=decoders))
 
 
+def test_crops_are_the_same_from_a_tars_map_as_from_copies(cat):
+    (turned := PIL.Image.Exif())[0x0112] = 6
+    kinds = [("JPEG", {}), ("JPEG", {"exif": turned}), ("JPEG", {"progressive": True}), ("PNG", {})]
+    contents = [image_bytes(photo(0, 90, 60), format, **options) for format, options in kinds] * 3
+    write_tar("a/s.tar", {f"{n:02}.jpg": content for n, content in enumerate(contents)})
+    write_parquet("b/s.parquet", {"jpg": contents})
+    batches = []
+    for name in "ab":
+        cat.build(name)
+        sql = f"SELECT sample_id FROM by_dataset.{name} ORDER BY ALL"
+        dataset = dataset_of(cat, sql, decoders={"jpg": Image(16, crop="random", flip=0.5)})
+        batches += [batch["jpg"] for batch in Loader(dataset, 12)]
+    assert torch.equal(*batches)
+
+
 def test_a_cut_jpeg_is_bad_wherever_its_crop_lies(cat):
     content = image_bytes(photo(0, 300, 100), "JPEG")
     build(cat, x=[content[:-500]])
