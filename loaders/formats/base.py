@@ -273,6 +273,8 @@ class Format:
     """Check the file, yield its rows in order, and fill in `file.layout`."""
     batches: Callable[[File, int, Fields], Iterator[pa.RecordBatch]]
     """The rows of one piece, all of one schema: over a map, unless the layout says cached."""
+    batches_with: Callable[[File, Ints, Fields], Iterator[tuple[int, pa.RecordBatch]]] | None = None
+    """If less than a piece can be decoded: batches with these sorted rows, and their starts."""
     streams: bool = False
     """`batches` needs no whole copy of a remote or compressed file in the scratch folder."""
     parse: Callable[[bytes, Fields, File], dict[str, Any]] | None = None

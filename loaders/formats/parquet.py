@@ -1,15 +1,16 @@
 """Parquet. It has no random access, so row groups are read through the cache."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from loaders import settings, storage
-from loaders.arrays.columns import is_list
+from loaders.arrays.columns import Ints, is_list
 from loaders.arrays.subset import without_views
 from loaders.formats import compression, int96, ray_tensors
 from loaders.formats.base import (
@@ -77,15 +78,31 @@ def scan(file: File) -> Iterator[Chunk]:
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
     with _open(file) as parquet:
         bounds = [*file.layout.extra.get("groups", [0]), parquet.num_row_groups]
-        names = parquet.schema_arrow.names
-        wanted = (
-            [name for name in names if name in fields] if _are_plain(names) and fields else None
-        )
-        has_tensors = ray_tensors.are_in(parquet.schema_arrow)
-        for group in range(bounds[piece], bounds[piece + 1]):
-            for batch in _read_group(file, parquet, group, wanted):
-                batch = narrowed(batch, fields)
-                yield ray_tensors.shaped(batch) if has_tensors else batch
+        yield from _fields_in(file, parquet, range(bounds[piece], bounds[piece + 1]), fields)
+
+
+def batches_with(file: File, rows: Ints, fields: Fields) -> Iterator[tuple[int, pa.RecordBatch]]:
+    with _open(file) as parquet:
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        bounds = np.cumsum([0, *(group.num_rows for group in groups)])
+        for group in np.unique(bounds.searchsorted(rows, "right") - 1).tolist():
+            start, last = int(bounds[group]), rows[rows < bounds[group + 1]][-1]
+            for batch in _fields_in(file, parquet, [group], fields):
+                yield start, batch
+                if (start := start + batch.num_rows) > last:
+                    break
+
+
+def _fields_in(
+    file: File, parquet: "pa.parquet.ParquetFile", groups: Iterable[int], fields: Fields
+) -> Iterator[pa.RecordBatch]:
+    names = parquet.schema_arrow.names
+    wanted = [name for name in names if name in fields] if _are_plain(names) and fields else None
+    has_tensors = ray_tensors.are_in(parquet.schema_arrow)
+    for group in groups:
+        for batch in _read_group(file, parquet, group, wanted):
+            batch = narrowed(batch, fields)
+            yield ray_tensors.shaped(batch) if has_tensors else batch
 
 
 def _stored_batches(file: File) -> Iterator[pa.RecordBatch]:
@@ -227,5 +244,6 @@ FORMAT = Format(
     scan=scan,
     streams=True,
     batches=batches,
+    batches_with=batches_with,
     mirror=lambda subset: subset.as_file(_write),
 )

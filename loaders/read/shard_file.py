@@ -9,6 +9,7 @@ from itertools import chain
 import pyarrow as pa
 
 from loaders import formats, storage
+from loaders.arrays.columns import Ints
 from loaders.arrays.offsets import are_sound
 from loaders.errors import ShardcatError
 from loaders.formats import arrow
@@ -177,6 +178,21 @@ class ShardFile:
             if batch is None:
                 raise self.file.bad("has damaged Arrow offsets")
             yield batch
+
+    def batches_from(
+        self, piece: int, fields: Fields, guard: SealedMaps | None, only: Ints | None
+    ) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """A piece's batches, each with its first row. Those with none of `only` may be left out."""
+        # A shard that was never opened must be read to its end, for its row count to be checked.
+        if only is not None and self.format.batches_with and self.stamp.hash:
+            with self.reading():
+                yield from self.format.batches_with(self.file, only, fields)
+            return
+        start = self.file.layout.pieces[piece]
+        for batch in self.piece_batches(piece, fields, guard):
+            rows = batch.num_rows
+            yield start, batch
+            start += rows
 
     def piece_batches(
         self, piece: int, fields: Fields, guard: SealedMaps | None = None

@@ -69,25 +69,25 @@ class Copy:
         return storage.digest(_VERSION, self.table.identity(file))
 
     def decode(
-        self, piece: int, rows: Ints | None, guard: SealedMaps | None = None
+        self, piece: int, rows: Ints | None, guard: SealedMaps | None = None, are_few: bool = False
     ) -> Iterator[pa.RecordBatch]:
         """These sorted rows of a piece, counted from its file's start, or all of its rows.
 
-        With a `guard`, the checksums of a sealed file's values are left to it.
+        With a `guard`, the checksums of a sealed file's values are left to it. Where the rows
+        `are_few`, only their row groups are decoded.
         """
         table = self.table
-        file, start = int(table.piece_file[piece]), int(table.piece_row[piece])
+        file = int(table.piece_file[piece])
         entry, fields = table.checked(file), None if self._format.parse else self.fields
+        own = piece - int(table.first_piece[file])
         # To the end in any case: only there are the row count and a stream's checksum known.
-        for batch in entry.piece_batches(piece - int(table.first_piece[file]), fields, guard):
-            end = start + batch.num_rows
+        for start, batch in entry.batches_from(own, fields, guard, rows if are_few else None):
             if rows is not None:
                 if not all(map(are_sound, batch.columns)):
                     del batch  # A traceback that printed it could crash.
                     raise entry.file.bad("has damaged Arrow offsets")
-                first, last = rows.searchsorted([start, end])
+                first, last = rows.searchsorted([start, start + batch.num_rows])
                 batch = taken(batch, rows[first:last] - start)
             if self._format.narrow and self.fields is not None:
                 batch = record_batch(self._format.narrow(batch[0].to_pylist(), self.fields))
-            start = end
             yield batch
