@@ -3,26 +3,20 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from loaders.arrays.columns import IGNORED, Array, Ints, wide_enough
 from loaders.collate import to_tensor
 from loaders.order.batching.pack import Pack
+from loaders.order.batching.segments import Segments, merged, segments_of
 from loaders.order.seams import Documents
 
 FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 """What flash attention reads in a Hugging Face model."""
 
 _LONG_SEGMENT = 256  # From this mean size on, a copy for each segment beats arithmetic on all.
-
-
-class _Segments(NamedTuple):
-    bounds: Ints
-    """In the flattened batch."""
-    rows: Ints
-    """The step's row that each is from, or -1 for padding."""
 
 
 def pack(
@@ -40,7 +34,7 @@ def pack(
     """
     shape, size = (documents.sequences, rule.length), documents.sequences * rule.length
     stream = streams[rule.column]
-    parts = segments = _segments(documents, rule.length, replaced)
+    parts = segments = segments_of(documents, rule.length, replaced)
     is_full = len(stream) == size and replaced is None
     gaps = [] if is_full else np.flatnonzero(parts.rows < 0).tolist()
 
@@ -57,8 +51,8 @@ def pack(
     tokens = laid_out(stream, rule.pad_id, _id_type(stream.dtype, rule.pad_id))
     if rule.eos_id is not None:
         is_end = laid_out(stream == rule.eos_id, False, bool)
-        bounds = _merged(parts.bounds, np.flatnonzero(is_end) + 1)
-        segments = _Segments(bounds, parts.rows[parts.bounds.searchsorted(bounds[1:]) - 1])
+        bounds = merged(parts.bounds, np.flatnonzero(is_end) + 1)
+        segments = Segments(bounds, parts.rows[parts.bounds.searchsorted(bounds[1:]) - 1])
     bounds = segments.bounds
     sizes = bounds[1:] - bounds[:-1]
     labels = laid_out(streams.get("labels", stream), IGNORED, np.int64, copy=True)
@@ -93,41 +87,12 @@ def pack(
     return batch
 
 
-def _segments(documents: Documents, length: int, replaced: Array | None) -> _Segments:
-    """A segment is a row's part of one sequence, or a run of padding."""
-    filled, size = documents.filled, documents.sequences * length
-    # These count the tokens that are taken, and so no padding.
-    row_ends, sequence_ends = documents.taken.cumsum(), filled.cumsum()
-    bounds = _merged(row_ends, sequence_ends, _counting(1))
-    starts = bounds[:-1]
-    rows = row_ends.searchsorted(starts, "right")
-    if replaced is not None:
-        rows[replaced[rows]] = -1
-    if bounds[-1] == size:
-        return _Segments(bounds, rows)
-    padding_starts = np.arange(0, size, length) + filled
-    places = starts + (padding_starts - sequence_ends)[sequence_ends.searchsorted(starts, "right")]
-    bounds = _merged(places, padding_starts, np.array([size]))
-    with_padding = np.full(len(bounds) - 1, -1)
-    with_padding[bounds.searchsorted(places)] = rows
-    return _Segments(bounds, with_padding)
-
-
 def _positions(bounds: Ints, sizes: Ints, length: int) -> Ints:
     if bounds[-1] >= _LONG_SEGMENT * len(sizes):
         counting = _counting(length)
         return np.concatenate([counting[:count] for count in sizes.tolist()])
     starts = bounds[:-1].repeat(sizes)
     return np.subtract(_counting(len(starts)), starts, out=starts)
-
-
-def _merged(*arrays: Ints) -> Ints:
-    """`np.union1d`, in a fraction of its time on a batch's few values."""
-    (joined := np.concatenate(arrays)).sort()
-    is_new = np.ones(len(joined), bool)
-    is_new[1:] = joined[1:] != joined[:-1]
-    merged: Ints = joined[is_new]
-    return merged
 
 
 @lru_cache(8)

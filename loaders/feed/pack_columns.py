@@ -5,12 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
-from loaders.arrays.columns import Array, is_list
+from loaders.arrays.columns import Array
 from loaders.errors import ShardcatError, UsageError
 from loaders.feed.pack import FLASH_KEYS
-from loaders.manifest.file import Manifest
+from loaders.feed.pack_labels import label_names, labelled
 from loaders.manifest.header import DatasetInfo
 from loaders.order.batching.pack import MADE, Pack
 from loaders.read.decode import on_cpu
@@ -42,8 +41,8 @@ def pack_columns(handle: Handle, rule: Pack, has_items: bool) -> tuple[PackColum
     used = manifest.selected_datasets
     if not rule.whole:
         _refuse_unmarked_ends(used.values(), rule.column)
-    names = _label_names(rule)
-    found = {name: codes for name in names if (codes := _labelled(manifest, used, rule, name))}
+    names = label_names(rule)
+    found = {name: codes for name in names if (codes := labelled(manifest, used, rule, name))}
     first, codes = next(iter(found.items()), (None, set()))
     if strays := set().union(*found.values()) - codes:
         raise UsageError(
@@ -90,31 +89,3 @@ def _refuse_unmarked_ends(datasets: Iterable[DatasetInfo], name: str) -> None:
                 "documents, so a model would never learn to stop. Tokenize with --eos or --bos, "
                 "or with --no-eos to keep these ids, and make the manifest again."
             )
-
-
-def _label_names(rule: Pack) -> tuple[str, ...]:
-    if rule.labels != "auto":
-        return () if rule.labels is None else (rule.labels,)
-    names = dict.fromkeys([rule.column.replace("input_ids", "labels"), "labels"])
-    return tuple(name for name in names if name != rule.column)
-
-
-def _labelled(manifest: Manifest, used: dict[int, DatasetInfo], rule: Pack, name: str) -> set[int]:
-    """The datasets in which this column has the packed column's labels."""
-
-    def has_them(dataset: DatasetInfo) -> bool:
-        columns = {column.name: column for column in dataset.columns}
-        if name not in columns or not _is_integer_list(columns[name].arrow_type):
-            return False
-        part, ids, usual = columns[name].part, columns.get(rule.column), columns.get("input_ids")
-        are_others = ids and usual and usual.part == part != ids.part
-        return not (are_others and rule.labels == "auto" and name == "labels")
-
-    if codes := {code for code, dataset in used.items() if has_them(dataset)}:
-        return codes
-    is_carried = name in manifest.carried and _is_integer_list(manifest.schema.field(name).type)
-    return set(used) if is_carried else set()
-
-
-def _is_integer_list(kind: pa.DataType) -> bool:
-    return is_list(kind) and bool(pa.types.is_integer(kind.value_type))

@@ -1,7 +1,7 @@
 """A span as a file of its own, for whatever takes bytes. The same span gives the same bytes."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from fractions import Fraction
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from loaders.arrays.columns import Array
 from loaders.media.codec import library
-from loaders.media.container import NoStreamError, has_stream, opened_stream
+from loaders.media.container import NoStreamError, has_stream, is_mp4, opened_stream
 from loaders.media.frames import upright
 from loaders.media.sniff import sound_type
 from loaders.media.sound import HEAD_BYTES
@@ -19,6 +19,7 @@ from loaders.media.span import Recording, Span
 from loaders.media.timeline import RecountedError, Timeline
 
 _COPIED = "h264", "hevc", "av1", "vp9", "mpeg4"
+_PLAYED = "h264", "av1", "vp9", "vp8"
 _ENCODING = {"crf": "12", "preset": "veryfast"}
 _MILLISECOND = Fraction(1, 1000)
 _OUT_OF_STEP = 0.1
@@ -40,6 +41,25 @@ def playable(recording: Recording, span: Span) -> bytes:
     return recording.whole() if is_whole else _sound(samples, rate, kind == "audio/flac")
 
 
+def for_browsers(content: bytes) -> tuple[str, bytes]:
+    """A whole sound or video in a format that browsers play, and its media type."""
+    if kind := sound_type(content):
+        return kind, content
+    recording, whole = Recording.of(content), Span(0, None)
+    try:
+        with opened_stream(recording, "video") as stream:
+            is_webm = "webm" in stream.container.format.name
+            if (is_webm or is_mp4(stream)) and _codec(stream) in _PLAYED:
+                return "video/webm" if is_webm else "video/mp4", content
+            return "video/mp4", _mp4(recording, stream, whole, Timeline(stream, whole), _PLAYED)
+    except NoStreamError:
+        return "audio/wav", _sound(*read_span(recording, whole)[:2], as_flac=False)
+
+
+def _codec(stream: Any) -> str:
+    return str(stream.codec_context.codec.canonical_name)
+
+
 def _sound(samples: Array, rate: int, as_flac: bool) -> bytes:
     """In the narrowest type that holds every sample exactly."""
     write, out = library("soundfile", "audio").write, io.BytesIO()
@@ -59,15 +79,24 @@ def _video(recording: Recording, stream: Any, span: Span) -> bytes:
     timeline, length = Timeline(stream, span), (stream.container.duration or 0) / 1e6
     if timeline.has_all_frames and not span.start and length <= span.end + _OUT_OF_STEP:
         return recording.whole()
+    return _mp4(recording, stream, span, timeline, _COPIED)
+
+
+def _mp4(
+    recording: Recording, stream: Any, span: Span, timeline: Timeline, copied: Container[str]
+) -> bytes:
+    """Frames are encoded anew unless their codec is among `copied`."""
     try:
-        return _mp4(recording, stream, span, timeline)
+        return _muxed(recording, stream, span, timeline, copied)
     except RecountedError:
-        return _mp4(recording, stream, span, timeline)
+        return _muxed(recording, stream, span, timeline, copied)
 
 
-def _mp4(recording: Recording, stream: Any, span: Span, timeline: Timeline) -> bytes:
+def _muxed(
+    recording: Recording, stream: Any, span: Span, timeline: Timeline, copied: Container[str]
+) -> bytes:
     av, out = library("av", "video"), io.BytesIO()
-    is_copied = timeline.is_timed and stream.codec_context.codec.canonical_name in _COPIED
+    is_copied = timeline.is_timed and _codec(stream) in copied
     with ExitStack() as stack:
         target = stack.enter_context(av.open(out, "w", "mp4", {"fflags": "+bitexact"}))
         packets = list((_copied if is_copied else _encoded)(stream, timeline, target))

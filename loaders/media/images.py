@@ -149,10 +149,10 @@ def plain_jpeg_shape(data: jpeg.Bytes, most: int) -> tuple[int, int, int] | None
     return height, width, 3
 
 
-def decode_with_pillow(data: jpeg.Bytes) -> Image.Image:
+def decode_with_pillow(data: jpeg.Bytes, least: Size | None = None) -> Image.Image:
     """The plain path, to check or show an image. Unlike training, it takes values of any range."""
     try:
-        return decoded(data, "RGB")
+        return decoded(data, "RGB", least=least)
     except NoRangeError:
         return _spread(data)
 

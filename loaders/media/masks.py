@@ -51,9 +51,9 @@ class Masks(Codec):
     skips_other_values = turns_with_photo = True
 
     def decode(self, job: Job) -> Column:
-        return list(map(self._mask, job.contents, job.leaders))
+        return list(map(self.mask, job.contents, job.leaders))
 
-    def _mask(self, content: bytes, photo: bytes | None) -> Any:
+    def mask(self, content: bytes, photo: bytes | None) -> Any:
         turn = None
         if photo is not None and (leader := opened(photo, True)).is_turned:
             (picture := Picture(content, True)).turn_with(leader)

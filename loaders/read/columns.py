@@ -13,7 +13,7 @@ from loaders.manifest.file import Manifest
 from loaders.manifest.header import LABELS, ColumnInfo, DatasetInfo
 from loaders.manifest.token_ranges import range_names, ranged_column
 from loaders.media.codec import Types
-from loaders.media.image.boxes import refuse_stray_boxes
+from loaders.media.image.stored_boxes import refuse_stray_boxes
 from loaders.read.decode import Codecs, Decoding
 from loaders.read.gather.parts import Part, parts_of
 from loaders.read.gather.shards import Gatherer

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from loaders.media.images import Mode
-from loaders.media.table import Decoders, codecs_for, default_codecs
 from loaders.read.decode import Codecs
 from loaders.read.references import AsRows, Pick
+
+if TYPE_CHECKING:
+    from loaders.media.table import Decoders
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,13 @@ def read_options(
     columns: Sequence[str] | None,
     images: Mode,
     image_size: int | tuple[int, int] | None,
-    decoders: Decoders | None,
+    decoders: "Decoders | None",
     refs: Mapping[str, Pick] | None,
     as_rows: AsRows,
 ) -> ReadOptions:
     """From the arguments of a ManifestDataset."""
+    from loaders.media.table import codecs_for, default_codecs  # It imports torch.
+
     names = (columns,) if isinstance(columns, str) else None if columns is None else tuple(columns)
     photos, masks = default_codecs(images, image_size)
     return ReadOptions(

@@ -1,6 +1,5 @@
 """`loaders.Boxes`: bounding boxes that go wherever their picture's pixels go."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
@@ -15,15 +14,12 @@ from loaders.errors import RowError, UsageError
 from loaders.media.codec import Codec, Job, Types, require_columns
 from loaders.media.image.cuts import Cut
 from loaders.media.image.options import Size
-from loaders.media.image.picture import opened
+from loaders.media.image.stored_boxes import mirrored, on_picture, parsed_boxes
 from loaders.media.image.views import ImageViews
-from loaders.media.masks import words_of
-from loaders.media.pillow import undoing
 
 _USUAL = "classes", "class_names", "crowd", "difficult", "masks"
 """The columns of the COCO, YOLO and VOC layouts that have an entry for each box."""
 _SIDES = "height", "width"
-_NAME = re.compile(r"(.* )?(b|bnd|bounding)?box(es)?( xyxy| xywh)?")
 
 
 @dataclass(frozen=True)
@@ -56,19 +52,6 @@ class Boxes:
 def usual_beside(key: str) -> list[str]:
     """`classes` and the like for `boxes`, and `gt_classes` for `gt_boxes`."""
     return [key.removesuffix("boxes") + name for name in _USUAL] if key.endswith("boxes") else []
-
-
-def refuse_stray_boxes(undecoded: Types, moving_photos: Sequence[str]) -> None:
-    """Stored boxes look right beside a crop, and mark other pixels."""
-    for name, kind in undecoded.items() if moving_photos else ():
-        if _NAME.fullmatch(" ".join(words_of(name))) and is_list(kind):
-            inner = kind.value_type
-            if is_number(inner.value_type if is_list(inner) else inner):
-                raise UsageError(
-                    f"{name!r} would not follow the random crops and flips of "
-                    f"{moving_photos[0]!r}. Leave it out of columns=, or in decoders= give it "
-                    f"Boxes(like={moving_photos[0]!r}), or 'json' for the stored values."
-                )
 
 
 @dataclass(frozen=True)
@@ -139,23 +122,13 @@ class BoxViews(Codec):
 
     def _placed(self, job: Job, row: int) -> tuple[Array, Size | None]:
         """A row's boxes on its picture as that is decoded, and the picture's size."""
-        boxes, content = _parsed(job.contents[row]), job.leaders[row]
+        boxes, content = parsed_boxes(job.contents[row]), job.leaders[row]
         if content is None:
             if len(boxes):
                 raise RowError(f"it has boxes, and {self.follows!r} has no picture")
             return boxes, None
-        exif = self.photos.views[0].exif
-        photo = opened(content, exif)
-        height, width = photo.size
-        if height != width and np.array_equal(
-            [job.others[s][row] for s in _SIDES], (width, height)
-        ):
-            # They were drawn on the picture as it lies the other way, if EXIF gives it one.
-            turn = photo.turn if exif else undoing(opened(content, True).turn)
-            if turn >= 5:
-                flips = np.array([turn in (6, 7), turn in (7, 8)])
-                boxes = _mirrored(boxes[:, [1, 0, 3, 2]], np.array([width, height]), flips)
-        return boxes, photo.size
+        sides = [job.others[side][row] for side in _SIDES]
+        return on_picture(boxes, content, sides, self.photos.views[0].exif)
 
     def _cuts(self, job: Job, sizes: Sequence[Size | None]) -> list[list[Cut]]:
         """Each view's cut of each row. Those of a row with no picture are empty."""
@@ -197,36 +170,11 @@ class BoxViews(Codec):
         return stacked[:, 0] if stacked.shape[1] == 1 else stacked
 
 
-def _parsed(value: Any) -> Array:
-    """A list of boxes, one box or None, as (boxes, 4)."""
-    try:
-        boxes = np.array([] if value is None else value, np.float64)
-    except (TypeError, ValueError):
-        boxes = np.array(np.nan)
-    is_shaped = boxes.shape in ((0,), (4,)) or boxes.shape[1:] == (4,)
-    if not (is_shaped and np.isfinite(boxes).all()):
-        raise RowError("it is not a list of boxes of four numbers each")
-    boxes = boxes.reshape(-1, 4)
-    if (is_backward := boxes[:, 2:] < boxes[:, :2]).any():
-        raise RowError(
-            f"the box {boxes[is_backward.any(axis=1)][0].tolist()} ends before it starts. Boxes "
-            "takes x1, y1, x2, y2, and not a width and a height"
-        )
-    if boxes.max(initial=0) <= 1 and (boxes % 1).any():
-        raise RowError("its boxes lie between 0 and 1. Boxes takes pixels, and not shares")
-    return boxes
-
-
 def _moved(boxes: Array, cuts: Array) -> Array:
     """Where each box lies in its view, as float32. `cuts` has the fields of a Cut for each."""
     # Of each pair of fields, x comes first here.
     corner, part, resized, start, window = (cuts[:, [at + 1, at]] for at in range(0, 10, 2))
     ends = (boxes.reshape(-1, 2, 2) - corner[:, None]) * resized[:, None] / part[:, None]
     inside = np.clip(ends - start[:, None], 0, window[:, None]).reshape(-1, 4)
-    moved: Array = _mirrored(inside, window, cuts[:, 10:12]) + cuts[:, [13, 12, 13, 12]]
+    moved: Array = mirrored(inside, window, cuts[:, 10:12]) + cuts[:, [13, 12, 13, 12]]
     return moved.astype(np.float32)
-
-
-def _mirrored(boxes: Array, sides: Array, flips: Array) -> Array:
-    """`sides` and `flips` are across and down, for all boxes or for each."""
-    return np.where(np.tile(flips, 2), np.tile(sides, 2) - boxes[:, [2, 3, 0, 1]], boxes)
