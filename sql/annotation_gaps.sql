@@ -6,3 +6,4 @@ JOIN (SELECT DISTINCT dataset_id, part FROM _index.columns WHERE part != '') p U
 ANTI JOIN _index.files f ON f.shard_id = s.shard_id AND f.part = p.part
 WHERE s.rows > 0
 GROUP BY ALL
+ORDER BY ALL
