@@ -45,6 +45,10 @@ CREATE TABLE IF NOT EXISTS _index.arrivals (
     round BIGINT NOT NULL
 );
 
+-- What users have marked in `catalog view`. Keys outlast rebuilds.
+CREATE TABLE IF NOT EXISTS _index.tags (sample_key VARCHAR NOT NULL, tag VARCHAR NOT NULL);
+CREATE VIEW IF NOT EXISTS sample_tags AS SELECT sample_key, tag FROM _index.tags;
+
 SELECT dataset_id FROM _index.datasets
 EXCEPT
 SELECT dataset_id FROM _index.shards JOIN _index.shard_keys USING (shard_id);

@@ -1,7 +1,8 @@
 """Every test runs in its own folder, with its own cache and none of the user's settings.
 
-`make test` leaves out what is marked `slow`: torchrun, Ray, the frameworks, training runs, earlier
-releases' programs and manuals, public files, and the rest of a grid of which it runs a sample.
+`make test` leaves out what is marked `slow`: torchrun, Ray, the frameworks, training runs, the
+viewer in a browser, earlier releases' programs and manuals, public files, and the rest of a grid of
+which it runs a sample.
 """
 
 import gc
@@ -22,6 +23,8 @@ torch.set_num_threads(1)
 SLOW_FILES = {
     Path(__file__).parent / name
     for name in (
+        "catalog/view/test_installed.py",
+        "catalog/view/test_screens.py",
         "compat/test_manuals.py",
         "compat/test_upgrade.py",
         "loaders/formats/test_realfiles.py",

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from catalog.cli import annotate, build, demo, expect, export, inspect, query, select, show
+from catalog.cli import annotate, build, demo, expect, export, inspect, query, select, show, view
 from catalog.cli.terminal import printable
+from catalog.jobs.imports import without_pandas
 from loaders.errors import ShardcatError, UsageError
 
 
@@ -35,12 +36,6 @@ class _Warnings(logging.Handler):
         print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
-class _NoPandas:
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("This command does without pandas.", name=name)
-
-
 @click.group("catalog", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="shardcat")
 def commands() -> None:
@@ -57,7 +52,7 @@ def commands() -> None:
 for _command in (
     *(demo.demo, build.build, annotate.annotate, annotate.dedup, query.query),
     *(select.select, select.mix, select.remaining, export.export),
-    *(show.show, inspect.report, inspect.diff, inspect.trace),
+    *(show.show, view.view, inspect.report, inspect.diff, inspect.trace),
     *(inspect.verify, expect.expect, inspect.cache, query.shell, build.drop),
 ):
     commands.add_command(_command)
@@ -66,7 +61,6 @@ for _command in (
 def main() -> None:
     sys.argv[0] = "catalog"  # Manifests record the command, whichever launcher ran it.
     if not {"annotate", "demo"} & set(sys.argv[1:2]):
-        # pyarrow and DuckDB import pandas wherever they find it, for 0.4 s and no gain here.
-        sys.meta_path.insert(0, _NoPandas())
+        without_pandas()
     gc.freeze()  # What is imported stays to the end, and looking it over again slows the exit.
     commands(prog_name="catalog")

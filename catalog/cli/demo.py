@@ -63,6 +63,9 @@ def demo(context: click.Context, folder: Path, db: str | None) -> None:
         _show("Training needs only the manifest and the shards. train.py shows how.")
         _echo("python train.py")
         runpy.run_path("train.py", run_name="__main__")
+        click.echo()
+        _show("To look at the rows in a browser, with the `view` extra:")
+        _echo(f"catalog view train.manifest{where}")
 
 
 def _prepare(folder: Path) -> None:

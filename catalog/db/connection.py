@@ -2,9 +2,7 @@
 
 import os
 import re
-import shutil
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -15,12 +13,11 @@ from typing import Any, TypeAlias
 
 import duckdb
 
-from catalog.db import locks, sqltext
+from catalog.db import locks, spill, sqltext
 from catalog.db.locks import CatalogFile
 from catalog.db.sqltext import literal
 from loaders.errors import ShardcatError, reason
 from loaders.storage.atomic import scratch_for
-from loaders.storage.scratch import scratch_folder
 from loaders.units import size_setting
 
 Connection: TypeAlias = duckdb.DuckDBPyConnection
@@ -51,6 +48,8 @@ def open_if_built(db: CatalogFile) -> Iterator[Connection | None]:
         yield None
         return
     with _using(_open(db, read_only=True), f"read {db}") as connection:
+        if db.sealed:
+            connection.execute("SET enable_external_access = false; SET lock_configuration = true")
         yield connection if _version(connection, db.path) else None
 
 
@@ -229,7 +228,9 @@ def _connect(path: Path, read_only: bool, sparse: bool) -> Connection:
 
 def _open(db: CatalogFile, read_only: bool, sparse: bool = False) -> Connection:
     _check_is_duckdb(path := db.path)
-    tries = locks.tries(db, str(db))
+    if db.sealed:
+        spill.mark_brief()
+    tries, is_brief = locks.tries(db, str(db)), False
     while True:
         last_try = next(tries)
         try:
@@ -241,7 +242,9 @@ def _open(db: CatalogFile, read_only: bool, sparse: bool = False) -> Connection:
                     f"Cannot open {path}{'' if read_only else ' for writing'}: {reason(error)}. "
                     "Check its permissions, or pass another --db."
                 ) from error
-            if last_try:
+            # A brief holder may have ended since this try, and taken its mark with it.
+            was_brief, is_brief = is_brief, spill.is_brief(holder)
+            if last_try and not (is_brief or was_brief):
                 raise locks.LockedError(
                     f"{path} is locked by {holder}. Close that or let it finish, then try again."
                 ) from error
@@ -271,18 +274,4 @@ def _configure(connection: Connection) -> None:
     connection.execute("".join(f"SET {name} = {value};" for name, value in settings.items()))
     # By default DuckDB spills beside the catalog, which may be read-only or shared by readers.
     with suppress(ShardcatError, duckdb.Error):
-        connection.execute(f"SET temp_directory = {literal(str(_spill_folder()))}")
-
-
-def _spill_folder() -> Path:
-    """A folder for this process. Those of killed processes are removed on the way."""
-    scratch, prefix = scratch_folder(), f"duckdb-{socket.gethostname()}-"
-    for folder in scratch.iterdir():
-        if (pid := folder.name.removeprefix(prefix)).isdigit():
-            try:
-                os.kill(int(pid), 0)
-            except ProcessLookupError:
-                shutil.rmtree(folder, ignore_errors=True)
-            except PermissionError:
-                continue
-    return scratch / f"{prefix}{os.getpid()}"
+        connection.execute(f"SET temp_directory = {literal(str(spill.own_folder()))}")

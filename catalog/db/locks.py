@@ -30,6 +30,9 @@ class CatalogFile:
     path: Path
     wait: bool = False
     """Wait for a lock for as long as it is held, and not just for a few seconds."""
+    sealed: bool = False
+    """For a process that runs untrusted SQL, and is ended at a time limit. Its SQL reaches no file
+    but the catalog and its own spill folder, and other processes wait for its lock to end."""
 
     def __str__(self) -> str:
         return str(self.path)

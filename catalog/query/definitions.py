@@ -58,4 +58,5 @@ def _statements(connection: Connection) -> dict[str, str]:
             schema = f"CREATE SCHEMA IF NOT EXISTS {found[1]}; " if found[1] else ""
             (name,) = names_in(found[2])
             statements[name] = f"{schema}CREATE OR REPLACE {text[found.end() :].strip()}"
+    statements.pop("sample_tags", None)  # Its rows were typed in, and no command makes them again.
     return statements

@@ -43,7 +43,7 @@ def payloads(connection: Connection, datasets: dict[str, Dataset], sql: str) -> 
         yield
         return
     shards = records.load_shards(connection, datasets)
-    reader = _Reader(shards, types := _types(shards, sql))
+    reader = _Reader(shards, types := payload_types(shards, sql))
     # A function has one type, so it gives a struct of which the macro takes the field.
     fields = ", ".join(f"{quoted(name)} {sql_type(kind)}" for name, kind in types.items())
     connection.create_function(
@@ -71,7 +71,7 @@ def payloads(connection: Connection, datasets: dict[str, Dataset], sql: str) -> 
         raise
 
 
-def _types(shards: list[Shard], sql: str) -> dict[str, pa.DataType]:
+def payload_types(shards: list[Shard], sql: str) -> dict[str, pa.DataType]:
     """Of the columns that the SQL may name."""
     found: dict[str, list[pa.DataType]] = {}
     for dataset in {shard.dataset.name: shard.dataset for shard in shards}.values():
@@ -84,7 +84,7 @@ def _types(shards: list[Shard], sql: str) -> dict[str, pa.DataType]:
     return {name: TEXT if kind == pa.null() else kind for name, kind in kinds.items()}
 
 
-def _as(values: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
+def as_payload(values: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
     """Text can hold irregular JSON as it was written."""
     values = values if kind == TEXT else plain(values)
     if is_bytes(kind) and is_list(values.type):
@@ -150,7 +150,7 @@ class _Reader:
                 rows = batch["sample_id"].to_numpy() & ROW_MASK
                 places = np.full(_ROWS_AT_ONCE, -1)  # Bad rows keep their places, as nulls.
                 places[rows % _ROWS_AT_ONCE] = np.arange(len(rows))
-                values = _as(batch[name], kind, name).take(pa.array(places, mask=places < 0))
+                values = as_payload(batch[name], kind, name).take(pa.array(places, mask=places < 0))
                 for _ in range(done, (done := rows[0] // _ROWS_AT_ONCE + 1) - 1):
                     yield pa.record_batch({"": pa.nulls(_ROWS_AT_ONCE, kind)})
                 yield pa.record_batch({"": values})

@@ -1,6 +1,7 @@
 """Choose the columns that a report shows, and aggregate them in DuckDB."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -71,9 +72,14 @@ def _scale(low: float, median: float, high: float, whole: bool) -> Scale:
         return Scale(start, (math.log10(high) - start) / _BINS, _BINS, log=True)
     if whole:
         # Bins that held unequal numbers of integers would draw a comb.
-        width = math.ceil((high - low + 1) / _BINS)
+        width: float = math.ceil((high - low + 1) / _BINS)
         return Scale(low - 0.5, width, math.ceil((high - low + 1) / width), log=False)
-    return Scale(low, (high - low) / _BINS, _BINS, log=False)
+    # Round edges make filters that can be read.
+    least = max((high - low) / _BINS, sys.float_info.min)
+    power = 10.0 ** math.floor(math.log10(least))
+    width = next(step * power for step in (1, 2, 2.5, 5, 10) if step * power >= least)
+    low = math.floor(low / width) * width
+    return Scale(low, width, max(math.ceil((high - low) / width), 1), log=False)
 
 
 def histogram(connection: Connection, listing: Listing, column: str, scale: Scale) -> Array:

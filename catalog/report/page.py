@@ -3,12 +3,12 @@
 import os
 import statistics
 import tempfile
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from catalog.cards.reading import Rows
+from catalog.cards.template import TEMPLATES
+from catalog.cards.tokens import tokenizers_of
 from catalog.db.connection import Connection
 from catalog.db.locks import CatalogFile
 from catalog.inspect.breakdown import breakdown
@@ -43,13 +43,11 @@ def write_report(
                 manifest = _some_rows(space, Path(scratch, "gallery"), cards, seed or 0)
             else:
                 page = _manifest_page(space, manifest) | {"title": os.path.basename(manifest.path)}
-        page |= {"cards": gallery.draw_cards(manifest, cards, seed), "seed": seed}
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = resources.files("catalog.report").joinpath("page.html").read_text(encoding="utf-8")
+            rows = Rows(manifest, tokenizers_of(manifest, space.datasets, db) if cards else {})
+        page |= {"cards": gallery.draw_cards(rows, cards, seed), "seed": seed}
+    html = TEMPLATES.get_template("report/page.html").render(page)
     with publish(output, durable=False) as file:
-        file.write_bytes(environment.from_string(template).render(page).encode(errors="replace"))
+        file.write_bytes(html.encode(errors="replace"))
 
 
 def _corpus_page(space: Workspace) -> dict[str, Any]:

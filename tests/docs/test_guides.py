@@ -15,7 +15,7 @@ from tests.support import CHECKOUT, downloads, embedders, manual
 from tests.support.stores import point_clients_at, serving
 
 SELF_CONTAINED = ["concepts", "building", "changing-runs"]
-ON_THE_DEMO = ["querying", "annotate", "selection", "inspecting", "export", "cache"]
+ON_THE_DEMO = ["querying", "annotate", "selection", "inspecting", "export", "cache", "viewer"]
 WITH_A_TEST_OF_THEIR_OWN = ["training", "frameworks", "images", "audio-video", "pretraining"]
 WITH_A_TEST_OF_THEIR_OWN += ["fine-tuning", "picture-chats", "hard-negatives", "remote"]
 WITH_A_TEST_OF_THEIR_OWN += ["detection", "picture-cleaning", "curation"]
@@ -34,7 +34,7 @@ def test_no_guide_is_left_out():
 def test_readme():
     manual.write_photos()
     manual.follow((CHECKOUT / "README.md").read_text(encoding="utf-8"))
-    assert Path("report.html").exists()
+    assert Path("train.manifest").exists()
 
 
 @pytest.mark.parametrize("name", SELF_CONTAINED)

@@ -55,7 +55,7 @@ def conversation_of(row: Row, columns: Sequence[str], only_last: bool) -> Conver
         return None
     if len(columns) > 1:
         messages = _joined(row, columns, values)
-    elif (found := _messages(values[0])) is not None:
+    elif (found := messages_in(values[0])) is not None:
         messages = found
     else:
         raise Rejected(
@@ -80,17 +80,17 @@ def _joined(row: Row, columns: Sequence[str], values: list[Any]) -> list[Message
     words: list[str] = []
     has_turns = False
     for column, value in zip(columns[:-1], values, strict=False):
-        if (found := _messages(value)) is not None:
+        if (found := messages_in(value)) is not None:
             prompt += _user(words) + found
             words, has_turns = [], has_turns or bool(found)
         elif column in _OF_SYSTEM:
             prompt = _system(value) + prompt
         elif (text := _text(value, column)).strip():
             words.append(text)
-    if (answer := _messages(values[-1])) is None:
+    if (answer := messages_in(values[-1])) is None:
         answer = [{"role": "assistant", "content": _text(values[-1], columns[-1])}]
         if not has_turns and "history" not in columns:
-            prompt += _messages(row.get("history")) or []
+            prompt += messages_in(row.get("history")) or []
     prompt += _user(words)
     if repeated := _repeated(prompt, answer):
         has_own = answer[0]["role"] in _INSTRUCTING
@@ -112,7 +112,7 @@ def _repeated(prompt: list[Message], answer: list[Message]) -> int:
     return next((end for end in ends if said[end - len(asked) : end] == asked), 0)
 
 
-def _messages(value: Any) -> list[Message] | None:
+def messages_in(value: Any) -> list[Message] | None:
     """None for plain text, which may well be JSON of something else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError):

@@ -4,20 +4,18 @@ import base64
 import html
 import re
 import shutil
+import wave
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.support import EVERYTHING, image_bytes, pixels, run, write_parquet, write_tar
+from tests.support.viewer import QUIET
 
 SCRIPT = "<script>window.ran = 1</script>"
 CAPTION = f'"></p>{SCRIPT}<img src=x onerror="window.ran = 1">'
 TOPICS = ["$\\nope{$", "<b>&\x01", "日本語"]
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
 
 
 @pytest.fixture
@@ -125,7 +123,10 @@ def test_a_browser_runs_nothing_and_fetches_nothing(pictures):
 
 
 def test_the_gallery_follows_the_order_and_references_and_plays_sound(cat):
-    wav = b"RIFF\0\0\0\0WAVEfmt "
+    with wave.open("silence.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(1600))
+    wav = Path("silence.wav").read_bytes()
     members = {"png": image_bytes(pixels()), "wav": wav}
     write_tar("d/s.tar", {f"k{n}.{end}": data for n in range(9) for end, data in members.items()})
     cat.build("d")

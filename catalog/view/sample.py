@@ -1,0 +1,148 @@
+"""One row whole, and any one of its values as a file."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from catalog.annotate.expression.reading import columns_in, parse_expression
+from catalog.cards.card import files_in
+from catalog.cards.card import spelled as spelled_value
+from catalog.cards.reading import Row, Rows
+from catalog.cards.style import Style
+from catalog.cards.template import html_of
+from catalog.db.records import Dataset
+from catalog.view.facts import Facts, references
+from catalog.view.rows import cards_of, entry_of
+from catalog.view.scope import ALL, MANIFEST, Scope, Selection, opened
+from catalog.view.session import Messages, Session
+from loaders.errors import ShardcatError
+from loaders.manifest.file import Manifest
+from loaders.media.excerpt import for_browsers
+from loaders.media.pillow import open_image
+from loaders.media.sniff import is_image, is_recording
+from loaders.read.options import ReadOptions
+
+
+@dataclass(frozen=True)
+class Address:
+    id: Annotated[str, msgspec.Meta(pattern=r"^\d{1,18}$")] | None = None
+    at: Annotated[int, msgspec.Meta(ge=0, le=2**53)] | None = None
+    """With a position in the manifest, the row has the values that training would read."""
+
+
+@dataclass(frozen=True)
+class Sample(Address):
+    find: str = ""
+
+
+@dataclass(frozen=True)
+class File(Address):
+    column: str = ""
+    item: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+def sample(session: Session, ask: Sample) -> Messages:
+    with opened(session, Selection("" if session.manifest else ALL)) as scope:
+        sample_id, position = _located(scope, ask)
+        found = f"SELECT dataset FROM samples WHERE sample_id = {sample_id}"
+        if not (names := scope.connection.sql(found).fetchall()):
+            raise ShardcatError(
+                f"The catalog has no sample {sample_id}. Its shard may have changed."
+            )
+        dataset = scope.datasets[names[0][0]]
+        facts = Facts(scope, dataset, sample_id)
+        related = [*facts.duplicates(), *facts.neighbors(), *references(scope, ask.at)]
+        entries = [entry for each in related for entry in each.pop("entries")]
+        yield entry_of(sample_id, ask.at) | {
+            "position": position,
+            "key": facts.key(),
+            "tags": scope.tags_of([sample_id]).get(sample_id, []),
+            "rules": facts.rules(),
+            "related": related,
+            "entries": entries,
+        }
+        draft, places = scope.drafted([sample_id, *(int(entry["id"]) for entry in entries)])
+        own = scope.reader(scope.manifest) if scope.manifest and ask.at is not None else None
+
+    reader, at, row = draft, int(places[0]), Row()
+    if own and ask.at is not None:
+        reader, at, row = own, ask.at, _read(own, ask.at, None)  # type: ignore[assignment]
+    later = [column.name for column in dataset.all_columns if column.name not in row]
+    if not isinstance(row, str) and (later or not own):
+        # The catalog may have annotations that are newer than the manifest.
+        more = _read(draft, int(places[0]), tuple(later) if own else None)
+        row = more if isinstance(more, str) else row | more  # type: ignore[assignment]
+        known = {key: file for key, file in draft.tokenizers.items() if key[1] in later}
+        reader = replace(reader, tokenizers={**known, **reader.tokenizers})
+    style = Style(True, ask.find, entry_of(sample_id, ask.at))
+    card = reader.card(at, row, style, _originals(dataset))
+    yield {"html": html_of("contents", card), "shard": card.shard, "place": card.place}
+    if entries:
+        yield from cards_of(draft, places[1:], entries)
+
+
+def file(session: Session, ask: File) -> Messages:
+    """Leave one value in a file, for the server to send."""
+    reader = Rows(Manifest(session.manifest)) if session.manifest and ask.at is not None else None
+    if reader and ask.column in (reader.columns or [ask.column]):
+        position = _checked(reader.manifest, ask.at or 0)
+    else:
+        with opened(session, Selection(ALL)) as scope:
+            reader, (position,) = scope.drafted([int(ask.id or -1)])
+    if isinstance(row := _read(reader, position, (ask.column,)), str):
+        raise ShardcatError(row)
+    value, kind = row[ask.column], "text/plain"
+    if ask.item is None:
+        plain = value.tolist() if isinstance(value, np.ndarray) else value
+        content = spelled_value(plain, True).encode(errors="replace")
+    elif ask.item >= len(files := files_in(value)):
+        raise ShardcatError(f"{ask.column!r} has no file {ask.item} in this row.")
+    elif is_image(content := files[ask.item]):
+        kind = open_image(content).get_format_mimetype() or "application/octet-stream"  # type: ignore[attr-defined]
+    elif is_recording(content):
+        kind, content = for_browsers(content)
+    else:
+        kind = "application/octet-stream"
+    if session.file:
+        session.file.write_bytes(content)
+    yield {"type": kind}
+
+
+def _read(reader: Rows, position: int, columns: tuple[str, ...] | None) -> Row | str:
+    ((_, row),) = reader.read(np.array([position]), ReadOptions(columns))
+    return row
+
+
+def _checked(manifest: Manifest, position: int) -> int:
+    if position >= len(manifest):
+        raise ShardcatError(f"{manifest.path} has only {len(manifest):,} rows.")
+    return position
+
+
+def _located(scope: Scope, ask: Address) -> tuple[int, int | None]:
+    """Its sample id, and a position that it has in the manifest."""
+    if scope.manifest is None:
+        return int(ask.id or -1), None
+    where = (
+        f"sample_id = {ask.id or -1}"
+        if ask.at is None
+        else f"rowid = {_checked(scope.manifest, ask.at)}"
+    )
+    sql = f"SELECT min(sample_id), min(rowid) FROM {MANIFEST} WHERE {where}"
+    sample_id, position = scope.connection.sql(sql).fetchall()[0]
+    return int(ask.id or -1) if sample_id is None else sample_id, position
+
+
+def _originals(dataset: Dataset) -> dict[str, str]:
+    """For each column that an annotation computed from one other, that one."""
+    found: dict[str, str] = {}
+    for part, call in dataset.calls.items():
+        inputs = call.get("inputs") or []
+        if "sql" in call:
+            inputs = list(columns_in(parse_expression(call["sql"])))
+        texts = {name for name in inputs if (column := dataset.column(name)) and column.payload}
+        if len(sources := texts or set(inputs)) == 1:
+            found |= {c.name: min(sources) for c in dataset.columns if c.part == part}
+    return found
