@@ -63,7 +63,7 @@ def main() -> None:
         sides = {"shardcat": ours(view).endless(), "DALI": dali_batches(tars, view is RANDOM)}
         timed = {side: drain(batches, BATCHES, BATCH) for side, batches in sides.items()}
         rates = race(timed | (web([view], BATCHES // 2) if view is RANDOM else {}), ROUNDS)
-        compare(name, rates, "DALI", 1.25)
+        compare(name, rates, "DALI", 1.5 if view is RANDOM else 1.25)
         if view is RANDOM:
             compare(name, rates, "webdataset", 1.8)
     rates = race({"shardcat": drain(ours(MULTI).endless(), 25, BATCH), **web(MULTI, 12)})

@@ -26,6 +26,7 @@ _MOST_PICTURES, _MOST_FIELDS, _MOST_NUMBERS = 4, 12, 8
 _FIELD_LETTERS, _PASSAGE_LETTERS, _PASSAGE_TOKENS = 60, 420, 100
 _MOST_TOKENS = 200_000
 _PASSAGES = "text", "txt", "caption"
+_LABELS = "label", "cls", "class_names", "captions", "component", "stage"
 
 
 @dataclass(frozen=True)
@@ -144,20 +145,18 @@ class Card:
         """Keep what tells rows apart at a glance: hits, labels, and one of texts that start alike."""
 
         def rank(each: Value) -> int:
-            if any(mark for _, mark in each.runs):
+            if any(mark for _, mark in each.runs) or each.name in _LABELS:
                 return 0
-            if isinstance(value := row[each.name], dict | list | np.ndarray) and not _is_label(
-                each.name
-            ):
-                return 3 if isinstance(value, dict) or len(each.runs[0][0]) > _FIELD_LETTERS else 2
-            return 1 if _is_label(each.name) else 2
+            value = row[each.name]
+            is_long = (len(value) if isinstance(value, list) else np.size(value)) > _MOST_NUMBERS
+            return 2 if is_long or isinstance(value, dict) else 1
 
         starts = {
             each.runs[0][0][:_FIELD_LETTERS]: each for each in reversed(self.passages) if each.runs
         }
         self.passages = [each for each in self.passages if each in starts.values()]
         has_more = self.pictures or self.players or self.chats or self.passages
-        fields = [each for each in self.fields if rank(each) < 3 or not has_more]
+        fields = [each for each in self.fields if rank(each) < 2 or not has_more]
         self.fields = sorted(fields, key=rank)[:_MOST_FIELDS]
 
     def _pair_texts(self, row: dict[str, Any], originals: Mapping[str, str]) -> None:
@@ -171,10 +170,6 @@ class Card:
         paired = {name for change in self.changes for name in (change.original, change.cleaned)}
         self.passages = [each for each in self.passages if each.name not in paired or each.link]
         self.fields = [each for each in self.fields if each.name not in paired]
-
-
-def _is_label(name: str) -> bool:
-    return name in ("label", "cls", "class_names", "captions", "component", "stage")
 
 
 def files_in(value: Any) -> list[bytes]:

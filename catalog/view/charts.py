@@ -10,6 +10,7 @@ from catalog.report.measures import Scale, profile
 from catalog.view.columns import Column, column_named, columns_of, label_of
 from catalog.view.scope import Scope, Selection, opened
 from catalog.view.session import Message, Messages, Session
+from loaders.errors import UsageError
 
 _USUAL_CHARTS, _MOST_BARS, _MOST_BINS = 6, 200, 1000
 _TELLING = "stage", "component", "dataset", "split", "label", "class_names", "domain"
@@ -62,6 +63,8 @@ def charts(session: Session, ask: Charts) -> Messages:
 
 
 def counts(session: Session, ask: Counts) -> Messages:
+    if not all(0 < s.bins <= _MOST_BINS and s.width > 0 for s in ask.charts.values() if s):
+        raise UsageError(f"A histogram has 1 to {_MOST_BINS:,} bins, each of some width.")
     with opened(session, ask) as scope:
         columns = columns_of(scope)
         wanted = {column_named(columns, name): scale for name, scale in ask.charts.items()}
@@ -95,8 +98,11 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
     scope.connection.execute(sql)
     bars: Message = {}
     for key, column in zip(keys, columns, strict=True):
-        most = _MOST_BINS + 1 if (scale := scales[column]) else _MOST_BARS
-        own = scope.connection.sql(script("view/bars", key=key, most=most)).fetchall()
+        bar, most = key, _MOST_BARS
+        if scale := scales[column]:
+            bar = f"if({key} IS NULL, NULL, least(greatest({key}, 0), {scale.bins - 1}))"
+            most = scale.bins + 1
+        own = scope.connection.sql(script("view/bars", key=key, bar=bar, most=most)).fetchall()
         bars[column.name] = _binned(column, scale, own) if scale else _by_value(column, own)
     for column in scales.keys() - columns:
         sql = script("view/items", rows=rows, column=column.sql, most=_MOST_BARS)
@@ -108,16 +114,16 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
 
 
 def _bin(column: Column, scale: Scale) -> str:
-    """The outer bins take what lies beyond them, NaN is above all numbers, and NULL is bin -1."""
+    """It may lie beyond the scale, since the outer bins are cheaper to fill after counting."""
     value, width = f"{column.sql}::DOUBLE", scale.width
-    if scale.log:
-        value, width = f"ln(greatest({column.sql}, 1))", width * math.log(10)
+    if scale.log:  # `greatest` passes over NULL, and the product brings that back.
+        value, width = f"(ln(greatest({column.sql}, 1)) + 0 * {column.sql})", width * math.log(10)
     # The cast rounds. A value on an edge belongs to the bin above, whichever way it was stored.
-    place = (
-        f"{value} * '{1 / width!r}'::DOUBLE - '{scale.low / scale.width + 0.5 - 1e-6!r}'::DOUBLE"
-    )
-    inside = f"least(greatest({place}, 0), {min(scale.bins, _MOST_BINS) - 1})::SMALLINT"
-    return f"{inside} - ({column.sql} IS NULL)::SMALLINT"  # A CASE takes a sixth longer.
+    shift = scale.low / scale.width + 0.5 - 1e-6
+    place = f"{value} * '{1 / width!r}'::DOUBLE - '{shift!r}'::DOUBLE"
+    far = f"sign({column.sql}::DOUBLE - '{scale.low!r}'::DOUBLE)::SMALLINT"
+    # As in a filter, NaN is above all numbers. Its sign is 0.
+    return f"coalesce(TRY_CAST({place} AS SMALLINT), ((2 * {far} + 1) * {_MOST_BINS})::SMALLINT)"
 
 
 _Bars = Sequence[tuple[str | None, int, int | None]]
@@ -134,7 +140,7 @@ def _binned(column: Column, scale: Scale, found: _Bars) -> Message:
         ],
         "rows": rows,
         "tokens": tokens,
-        "nulls": by_bin.get("-1", (0, 0))[0],
+        "nulls": by_bin.get(None, (0, 0))[0],
     }
 
 

@@ -61,7 +61,7 @@ def sample(session: Session, ask: Sample) -> Messages:
             "tags": scope.tags_of([sample_id]).get(sample_id, []),
             "rules": facts.rules(),
             "related": related,
-            "entries": entries,
+            "entries": entries or None,
         }
         draft, places = scope.drafted([sample_id, *(int(entry["id"]) for entry in entries)])
         own = scope.reader(scope.manifest) if scope.manifest and ask.at is not None else None

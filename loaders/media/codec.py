@@ -69,7 +69,7 @@ class Codec:
 
     @property
     def takes_views(self) -> bool:
-        """Whether, as a default entry, it may be given memoryviews of files, which saves a copy."""
+        """Whether it may be given memoryviews of files, which saves a copy."""
         return False
 
     @property

@@ -1,8 +1,7 @@
--- The fullest bars of one chart of "@counts". Takes: key and most.
+-- The fullest bars of one chart of "@counts". Takes: key, bar (an expression of that) and most.
 
-SELECT {key}::VARCHAR AS value, sum(rows)::BIGINT AS rows, sum(tokens)::BIGINT
-FROM "@counts"
-WHERE NOT {key}_is_out
-GROUP BY {key}
-ORDER BY 2 DESC, {key}
+SELECT bar::VARCHAR, sum(rows)::BIGINT, sum(tokens)::BIGINT
+FROM (SELECT {bar} AS bar, rows, tokens FROM "@counts" WHERE NOT {key}_is_out)
+GROUP BY bar
+ORDER BY 2 DESC, bar
 LIMIT {most};

@@ -18,6 +18,7 @@ function App() {
   const { datasets = [], manifest, catalog } = overview;
   const source = view.from ?? (manifest ? "" : datasets[0]?.name);
   useEffect(() => {
+    document.body.classList.toggle("covered", isCovered);
     document.title = [source === "*" ? catalog : source || manifest, "Shardcat"].filter(Boolean).join(" · ");
   });
 

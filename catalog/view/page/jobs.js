@@ -1,7 +1,7 @@
 // Requests to the server. Each answer is a stream of messages, which are merged into one object.
 import { useEffect, useRef, useState } from "./ui.js";
 
-const RETRY_MS = 1000, DRAW_MS = 50;
+const RETRY_MS = 1000, DRAW_MS = 500;
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const GONE = "The viewer has stopped. Start `catalog view` again, and open the address that it prints.";
 
@@ -39,7 +39,12 @@ export async function call(job, request, { signal, onAnswer = () => {} } = {}) {
 }
 
 async function attempt(job, request, signal, onAnswer) {
-  let answer = {};
+  let [answer, timer] = [{}, null];
+  function draw() {
+    clearTimeout(timer);
+    timer = null;
+    onAnswer(answer);
+  }
   try {
     // A tag must arrive even if the tab is closed at once.
     const options = { method: "POST", body: JSON.stringify(request), keepalive: job === "tag" };
@@ -52,13 +57,17 @@ async function attempt(job, request, signal, onAnswer) {
       rest = lines.pop();
       answer = lines.map((line) => JSON.parse(line)).reduce(merged, answer);
       noteVersion(answer.version);
-      onAnswer(answer);
-      if (!answer.done) await pause(DRAW_MS); // Each card by itself would have the page laid out anew.
+      // Each card by itself would have the page laid out anew, on the cores that make the rest.
+      if (answer.done || !answer.entries || answer.html) draw();
+      else timer ??= setTimeout(draw, DRAW_MS);
     }
   } catch (error) {
     if (!(error instanceof TypeError || signal?.aborted)) throw error;
   }
-  if (!answer.done && !signal?.aborted) onAnswer((answer = { ...answer, error: GONE, done: true }));
+  if (!answer.done && !signal?.aborted) {
+    answer = { ...answer, error: GONE, done: true };
+    draw();
+  }
   return answer;
 }
 

@@ -1,7 +1,7 @@
 // Words to find in the filtered rows. Hits stream in, and then narrow the page as a filter does.
 import { go } from "./address.js";
 import { useJob } from "./jobs.js";
-import { count, html, plural, Problem, share, useEffect, useRef, useState } from "./ui.js";
+import { html, plural, Problem, share, useEffect, useRef, useState } from "./ui.js";
 
 const REFRESH_MS = 1500;
 
@@ -34,7 +34,7 @@ export function SearchBox({ view, columns }) {
   }
   return html`<form class="field search" role="search" onSubmit=${submit}>
     <input id="find" type="search" aria-label="Search" value=${text} onInput=${edit}
-      disabled=${!columns.length} placeholder=${columns.length ? "Search the text" : "No text to search"} />
+      disabled=${!columns.length} placeholder=${columns.length ? "Search" : "No text to search"} />
     ${columns.length > 1 &&
     html`<select aria-label="Column to search" value=${view.within ?? ""}
       onChange=${(event) => go({ within: event.target.value, page: null })}>
@@ -46,8 +46,8 @@ export function SearchBox({ view, columns }) {
 
 export function SearchProgress({ search }) {
   const { hits, searched = 0, total = 0, skipped = [] } = search;
-  const part = `${share(searched, total)} of ${count(total)} rows`;
-  let words = `${plural(hits.length, "hit")} in ${count(total)} rows`;
+  const part = `${share(searched, total)} of the rows`;
+  let words = `The search is complete, with ${plural(hits.length, "hit")}`;
   if (search.isLoading) words = `${plural(hits.length, "hit")} so far${total ? `, in ${part}` : ""}`;
   if (search.isStopped) words = `Stopped, with ${plural(hits.length, "hit")} in ${part}`;
   if (search.isCut) words = `Stopped at ${plural(hits.length, "hit")}, in ${part}. A saved manifest has all.`;

@@ -118,7 +118,7 @@ def test_a_search_marks_its_hits_and_is_saved_by_the_command_shown(
         page.keyboard.press("Enter")
         expect(numbers(page)).to_have_text(spelled(kept := range(140, 90, -10)))
         expect(page.locator("mark.hit")).to_have_text(["Écrire à me@"] * 5)
-        expect(page.locator(".progress")).to_have_text("5 hits in 200 rows")
+        expect(page.locator(".progress")).to_have_text("The search is complete, with 5 hits")
 
         (built[0] / "hits.manifest").write_text("")
         page.get_by_role("button", name="Save manifest").click()
@@ -142,7 +142,7 @@ def test_a_search_marks_its_hits_and_is_saved_by_the_command_shown(
 def test_a_search_shows_its_progress_and_can_be_stopped(browser, served):
     slow = "(SELECT count(*) FROM range(100_000_000_000) t(i) WHERE hash(i) = 1) = 0"
     with tab(browser, served.at(find="Page", sql=slow)) as page:
-        expect(page.locator(".progress")).to_contain_text("0 hits so far, in 0% of 200 rows")
+        expect(page.locator(".progress")).to_contain_text("0 hits so far, in 0% of the rows")
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".progress")).to_contain_text("Stopped, with 0 hits")
 
