@@ -1,4 +1,4 @@
-"""`catalog view` as a user meets it: from an action in Chromium until the page has all it asked for.
+"""`catalog view` as a user meets it: from an action in Chromium until the page has its answer.
 
 Each round starts a new server and a new tab. The browser shares the two cores, and draws without a
 GPU. The peers only compute, in one warm process: DuckDB the same counts and page of ids, and Pillow

@@ -142,7 +142,7 @@ class Card:
                 self.fields.append(Value(name, [(f"drawn on {photo.name}", "")], link))
 
     def _abridge(self, row: dict[str, Any]) -> None:
-        """Keep what tells rows apart at a glance: hits, labels, and one of texts that start alike."""
+        """Keep what tells rows apart: hits, labels, and one of the texts that start alike."""
 
         def rank(each: Value) -> int:
             if any(mark for _, mark in each.runs) or each.name in _LABELS:

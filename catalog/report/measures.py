@@ -41,7 +41,7 @@ class Scale:
 def profile(
     connection: Connection, table: str, rows: int, key: str, columns: Sequence[str]
 ) -> tuple[list[str], dict[str, Scale]]:
-    """The columns with a few values, and a scale for those with many numbers.
+    """The columns with a few values, and a scale for those with numbers, which may be both.
 
     It judges by some of the rows, which the integer expression `key` picks.
     """
@@ -61,7 +61,7 @@ def profile(
         is_size = name == "tokens" or name.endswith("_length")
         if 1 < distinct <= min(_MOST_CATEGORIES, filled // 2) and not is_size:
             categories.append(name)
-        elif distinct > 2 and bulk and 0 < bulk[2] - bulk[0] < math.inf:
+        if distinct > 2 and bulk and 0 < bulk[2] - bulk[0] < math.inf:
             scales[name] = _scale(bulk[0], bulk[1], bulk[2], kinds[name] in _WHOLE)
     return categories, scales
 

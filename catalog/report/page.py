@@ -73,7 +73,9 @@ def _manifest_page(space: Workspace, manifest: Manifest) -> dict[str, Any]:
     categories, scales = _profile_corpus(connection, corpus) if corpus else ([], {})
     # Columns that the command names are the likeliest to have shaped the selection.
     told = manifest.header.origin.command + manifest.header.origin.sql
-    numbers = sorted(scales, key=lambda name: name not in told)[:_MOST_PANELS]
+    numbers = sorted(
+        (name for name in scales if name not in categories), key=lambda name: name not in told
+    )[:_MOST_PANELS]
     categories = sorted(categories, key=lambda name: name not in told)[:_MOST_PANELS]
     chosen = space.listing("_chosen", manifest, [*facets, *carried, *categories, *numbers])
     own = [name for name in carried if not corpus or name not in corpus.columns]
@@ -136,7 +138,9 @@ def _panels(
         sections.distribution_panel(
             connection, column, scale, [side for side in sides if column in side.columns]
         )
-        for column, scale in list(scales.items())[:_MOST_PANELS]
+        for column, scale in [each for each in scales.items() if each[0] not in facets][
+            :_MOST_PANELS
+        ]
         if column in subject.columns
     ]
     return {"unit": unit, "shares": shares, "orders": orders, "distributions": distributions}

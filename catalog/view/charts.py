@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from catalog.db.connection import scalar
 from catalog.db.sqltext import quoted, script
@@ -13,6 +13,7 @@ from catalog.view.session import Message, Messages, Session
 from loaders.errors import UsageError
 
 _USUAL_CHARTS, _MOST_BARS, _MOST_BINS = 6, 200, 1000
+_FEW_NUMBERS, _CLASSES = 8, ("label", "cls", "class", "label_id", "cluster")
 _TELLING = "stage", "component", "dataset", "split", "label", "class_names", "domain"
 _DULL = (
     *("shard", "row_idx", "id", "image_id", "label_id", "dup_group"),
@@ -53,9 +54,9 @@ def charts(session: Session, ask: Charts) -> Messages:
                 key=lambda name: (name not in _TELLING, name.endswith("_length"), "." in name)
             )
             del names[_USUAL_CHARTS:]
-        scales = {name: scales.get(name) for name in names}
-        spelled = [(name, scale and asdict(scale)) for name, scale in scales.items()]
-        yield {"charts": [{"name": name, "scale": scale} for name, scale in spelled]}
+        cuts = {name: scales.get(name) for name in names}
+        scales = {n: None if _has_bars(columns[n], cut) else cut for n, cut in cuts.items()}
+        yield {"charts": [{"name": n, "scale": scales[n], "cut": cuts[n]} for n in names]}
         for rows, some in sides.items():
             own = {column: scales[column.name] for column in some if column.name in scales}
             if own or rows == f"FROM {scope.corpus}":
@@ -69,6 +70,12 @@ def counts(session: Session, ask: Counts) -> Messages:
         columns = columns_of(scope)
         wanted = {column_named(columns, name): scale for name, scale in ask.charts.items()}
         yield _counted(scope, scope.rows(), wanted) | {"version": scope.version}
+
+
+def _has_bars(column: Column, scale: Scale | None) -> bool:
+    """Whether its numbers are few, or name classes. They can still be cut."""
+    is_few = scale is not None and _is_unit(column, scale) and scale.bins <= _FEW_NUMBERS
+    return column.kind == "whole" and (is_few or column.name.endswith(_CLASSES))
 
 
 def _scales(scope: Scope, rows: str, columns: Sequence[Column]) -> dict[str, Scale | None]:
@@ -86,7 +93,9 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
     """All but lists are counted in one scan, so the filter is worked out once."""
     columns = [column for column in scales if column.kind != "list"]
     keys = [f"k{at}" for at in range(len(columns))]
-    values = (_bin(c, scale) if (scale := scales[c]) else c.category for c in columns)
+    # Where each number has a bin of its own, it is cheaper to find that after counting.
+    early = {c: s for c, s in scales.items() if s and not _is_unit(c, s)}
+    values = (_bin(c.sql, early[c]) if c in early else c.category for c in columns)
     sql = script(
         "view/counts",
         rows=rows,
@@ -100,7 +109,8 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
     for key, column in zip(keys, columns, strict=True):
         bar, most = key, _MOST_BARS
         if scale := scales[column]:
-            bar = f"if({key} IS NULL, NULL, least(greatest({key}, 0), {scale.bins - 1}))"
+            bar = key if column in early else _bin(key, scale)
+            bar = f"if({key} IS NULL, NULL, least(greatest({bar}, 0), {scale.bins - 1}))"
             most = scale.bins + 1
         own = scope.connection.sql(script("view/bars", key=key, bar=bar, most=most)).fetchall()
         bars[column.name] = _binned(column, scale, own) if scale else _by_value(column, own)
@@ -113,15 +123,19 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
     return {"rows": total or 0, "tokens": tokens, "bars": bars}
 
 
-def _bin(column: Column, scale: Scale) -> str:
+def _is_unit(column: Column, scale: Scale) -> bool:
+    return column.kind == "whole" and scale.width == 1 and not scale.log
+
+
+def _bin(number: str, scale: Scale) -> str:
     """It may lie beyond the scale, since the outer bins are cheaper to fill after counting."""
-    value, width = f"{column.sql}::DOUBLE", scale.width
+    value, width = f"{number}::DOUBLE", scale.width
     if scale.log:  # `greatest` passes over NULL, and the product brings that back.
-        value, width = f"(ln(greatest({column.sql}, 1)) + 0 * {column.sql})", width * math.log(10)
+        value, width = f"(ln(greatest({number}, 1)) + 0 * {number})", width * math.log(10)
     # The cast rounds. A value on an edge belongs to the bin above, whichever way it was stored.
     shift = scale.low / scale.width + 0.5 - 1e-6
     place = f"{value} * '{1 / width!r}'::DOUBLE - '{shift!r}'::DOUBLE"
-    far = f"sign({column.sql}::DOUBLE - '{scale.low!r}'::DOUBLE)::SMALLINT"
+    far = f"sign({number}::DOUBLE - '{scale.low!r}'::DOUBLE)::SMALLINT"
     # As in a filter, NaN is above all numbers. Its sign is 0.
     return f"coalesce(TRY_CAST({place} AS SMALLINT), ((2 * {far} + 1) * {_MOST_BINS})::SMALLINT)"
 

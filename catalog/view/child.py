@@ -84,4 +84,4 @@ def _work(session: Session, job: str, request: bytes, sending: Connection) -> No
 
 
 def _line(message: Message) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+    return json.dumps(message, default=vars).encode() + b"\n"

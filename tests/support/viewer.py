@@ -59,7 +59,8 @@ class Viewer:
         return answer
 
     def ok(self, job, **request):
-        assert "error" not in (answer := self.ask(job, **request)), answer["error"]
+        answer = self.ask(job, **request)
+        assert "error" not in answer, answer["error"]
         return answer
 
     def at(self, **view):
@@ -76,7 +77,8 @@ def viewer(*arguments, cwd=None, python=sys.executable, env=None, browser=None):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=cwd, env=env, **pipes) as process:
         try:
-            assert (address := process.stdout.readline().strip()), process.stderr.read()
+            address = process.stdout.readline().strip()
+            assert address, process.stderr.read()
             yield Viewer(process, address)
         finally:
             process.send_signal(signal.SIGINT)

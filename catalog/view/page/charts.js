@@ -10,7 +10,7 @@ export function Charts({ view, columns, corpus, chosen, tags }) {
   const names = (corpus.charts ?? []).map((chart) => chart.name);
   const show = (list, changes) => go({ charts: JSON.stringify(list), ...changes });
 
-  function chart({ name, scale }) {
+  function chart({ name, scale, cut }) {
     const column = columns.find((each) => each.name === name);
     const [all, own] = [corpus.bars?.[name], chosen.bars?.[name]];
     const isReady = column && all && Boolean(scale) === Boolean(all.edges);
@@ -21,7 +21,7 @@ export function Charts({ view, columns, corpus, chosen, tags }) {
         <h3 class="label" title=${name}>${name}</h3>
         ${Object.keys(pickOf(view, name)).length > 0 &&
         html`<button class="quiet" onClick=${() => go(picking(view, name, null))}>Reset</button>`}
-        ${scale && html`<button class="quiet" onClick=${() => go({ cut: name, edge: null })}>Cut</button>`}
+        ${cut && html`<button class="quiet" onClick=${() => go({ cut: name, edge: null })}>Cut</button>`}
         <button class="quiet" aria-label="Remove the chart" onClick=${remove}>×</button>
       </header>
       ${isReady
@@ -60,6 +60,7 @@ function Bars({ view, column, all, own }) {
   const list = [...bars.values()];
   // Among many values, those that the selection has come first. Picking one must not move the others.
   if (list.length > FEW_BARS + 1 && !picked.length) list.sort((a, b) => b.own - a.own);
+  if (list.length <= FEW_BARS + 1 && column.kind === "whole") list.sort((a, b) => a.label - b.label);
   const isShown = (bar, at) => isOpen || at < FEW_BARS || list.length === FEW_BARS + 1 || picked.includes(bar.sql);
   const shown = list.filter(isShown);
   const [top, ownTop] = tops(list.map((bar) => bar.all), list.map((bar) => bar.own));
@@ -116,8 +117,11 @@ function Range({ view, column, scale, all, own }) {
     return Math.min(Math.max(Math.floor(((clientX - left) / width) * bins), 0), bins - 1);
   }
   // The outer bins hold all that lies beyond them.
-  const conditions = (first, last) =>
-    [first > 0 && `>= ${edges[first]}`, last < bins - 1 && `< ${edges[last + 1]}`].filter(Boolean);
+  function conditions(first, last) {
+    const ends = [first > 0 && `>= ${edges[first]}`, last < bins - 1 && `< ${edges[last + 1]}`].filter(Boolean);
+    const isOne = column.kind === "whole" && ends.length === 2 && edges[last + 1] - edges[first] === 1;
+    return isOne ? [`= ${edges[first]}`] : ends;
+  }
   const handlers = {
     onPointerDown(event) {
       event.currentTarget.setPointerCapture(event.pointerId);

@@ -43,6 +43,7 @@ export function Rows({ view, overview, tags, isCovered }) {
 
   const layout = view.layout ?? (overview.hasPictures ? "grid" : "list");
   const cut = columns.find(({ name }) => name === view.cut);
+  const cutScale = corpus.charts?.find(({ name }) => name === view.cut)?.cut;
   const numeric = columns.find(({ kind }) => kind === "real") ?? columns.find(({ kind }) => kind === "whole");
   const names = columns.map(({ name }) => [name, name]);
   const change = (key) => (value) => go({ [key]: value, page: null });
@@ -72,8 +73,8 @@ export function Rows({ view, overview, tags, isCovered }) {
     </aside>
     <main>
       ${view.find && html`<${SearchProgress} search=${search} />`}
-      ${cut && scales?.[cut.name]
-        ? html`<${Cut} key=${cut.name} column=${cut} scale=${scales[cut.name]} ...${{ view, hits, layout, tags }} />`
+      ${cut && cutScale
+        ? html`<${Cut} key=${cut.name} column=${cut} scale=${cutScale} ...${{ view, hits, layout, tags }} />`
         : html`<div class="toolbar">
               <${Totals} chosen=${chosen} corpus=${corpus} />
               <${Choice} label="Sort" value=${view.sort} onChange=${change("sort")}

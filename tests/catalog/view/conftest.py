@@ -83,8 +83,8 @@ def built(tmp_path_factory):
         cat.annotate("web", neighbors="vector", k=3)
         cat.dedup("web", on="text")
         cat.annotate("talks", chat="messages", tokenizer="model", where="n = 0")
-        sql = "SELECT sample_id, tokens, vector_neighbors[:2] AS near FROM by_dataset.web WHERE n < 150"
-        cat.manifest(f"{sql} ORDER BY n DESC", "train.manifest", ref="near")
+        sql = "SELECT sample_id, tokens, vector_neighbors[:2] AS near FROM by_dataset.web"
+        cat.manifest(f"{sql} WHERE n < 150 ORDER BY n DESC", "train.manifest", ref="near")
         dataset = loaders.ManifestDataset("train.manifest", columns=["input_ids"])
         loader = loaders.Loader(dataset, 4, shuffle=True, batching=loaders.Pack("input_ids", 700))
         batches = [batch for _, batch in zip(range(5), loader, strict=False)]

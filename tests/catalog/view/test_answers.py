@@ -42,6 +42,7 @@ def test_each_bar_counts_the_rows_of_its_condition(cat):
         "size": [*np.int64(rng.lognormal(4, 2, 399)), None],
         'a "b': [["x", "it's", None, ""][n % 4] for n in range(400)],
         "items": [[n % 3, n % 2] for n in range(400)],
+        "age": [*rng.integers(5, 30, 399), None],
         "flag": [n % 3 == 0 for n in range(400)],
         "when": np.datetime64("2020-01-01") + rng.integers(0, 70, 400),
     }
@@ -52,7 +53,7 @@ def test_each_bar_counts_the_rows_of_its_condition(cat):
         scales = {c["name"]: c["scale"] for c in running.ok("charts", columns=[*columns])["charts"]}
         found = running.ok("counts", where="row_idx % 5 > 0", charts=scales)
         groups = [running.ok("rows", group=name)["groups"] for name in ('a "b', "items", "when")]
-    assert [name for name, scale in scales.items() if scale] == ["tenths", "order", "size"]
+    assert [name for name, scale in scales.items() if scale] == ["tenths", "order", "size", "age"]
     assert found["rows"] == 320
     counts = {}
     for name, bars in found["bars"].items():

@@ -91,7 +91,7 @@ def test_sql_reaches_no_other_file(served, built, tmp_path, job):
         f"topic = (SELECT error(content) FROM read_text('{secret}'))": "Permission Error",
         f"topic IN (FROM '{secret}')": "Permission Error",
         "EXISTS (FROM 'web/0.parquet')": "Permission Error",
-        f"EXISTS (FROM enable_logging(storage = 'file', storage_path = '{tmp_path}/log.csv'))": "onfiguration",
+        f"EXISTS (FROM enable_logging(storage_path = '{tmp_path}/log.csv'))": "onfiguration",
         f"true; COPY samples TO '{tmp_path}/copy.csv'": "one condition",
         "true) OR (false": "syntax error",
         "true UNION SELECT 1": "one condition",

@@ -1,4 +1,4 @@
-"""The viewer on the demo, outside the checkout. `make wheel-check` runs it on an installed wheel."""
+"""The viewer on the demo, outside the checkout. `make wheel-check` runs it from a wheel."""
 
 import os
 import sys
