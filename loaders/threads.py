@@ -16,6 +16,8 @@ R = TypeVar("R")
 GoOn: TypeAlias = Callable[[], None]
 """Call it often. It raises CancelledError once the work is no longer wanted."""
 
+REQUESTS_AT_ONCE = 32
+"""Threads for many small requests to a store, each of which mostly waits."""
 _STOP_SECONDS = 1.0
 
 

@@ -24,12 +24,12 @@ from loaders.formats.spans import KEY, Spans, names_an_end, with_recordings
 from loaders.media.sniff import is_recording, may_be_image, medium_of
 from loaders.media.span import Span, opened
 from loaders.storage import paths
-from loaders.threads import ordered_map
+from loaders.threads import REQUESTS_AT_ONCE, ordered_map
 
 NONE = "none"
 _USUAL = "offset,duration"
 _RECORDED = "audio", "video"
-_SNIFFED, _HEAD_BYTES, _REQUESTS_AT_ONCE = 8, 64, 16
+_SNIFFED, _HEAD_BYTES = 8, 64
 _PADDING, _ROUNDING = 0.5, 0.1
 """Seconds by which a cut file may differ from its span, and by which any time may be off."""
 
@@ -147,7 +147,7 @@ class _Shard:
                         yield sources[0], span
 
         is_remote = paths.is_url(self._folders.get(field, self._file.path))
-        verdicts, votes = ordered_map(_verdict, late_rows(), _REQUESTS_AT_ONCE * is_remote), 0
+        verdicts, votes = ordered_map(_verdict, late_rows(), REQUESTS_AT_ONCE * is_remote), 0
         with closing(verdicts):
             try:
                 for verdict in verdicts:

@@ -10,10 +10,8 @@ from loaders import storage
 from loaders.errors import ShardcatError, raise_if_machine
 from loaders.manifest.header import Inventory
 from loaders.read.files import FileTable
-from loaders.threads import ordered_map
+from loaders.threads import REQUESTS_AT_ONCE, ordered_map
 from loaders.units import plural
-
-_REQUESTS_AT_ONCE = 32
 
 
 def refuse_lost_files(
@@ -38,7 +36,7 @@ def refuse_lost_files(
         lost = []
     except ShardcatError:
         lost = list(filter(None, map(problem, local.tolist())))
-    lost += filter(None, ordered_map(problem, remote.tolist(), _REQUESTS_AT_ONCE))
+    lost += filter(None, ordered_map(problem, remote.tolist(), REQUESTS_AT_ONCE))
     if not lost:
         return
     index, error = lost[0]

@@ -9,12 +9,11 @@ from typing import Protocol, TypeVar
 from loaders.errors import RowError
 from loaders.storage import paths
 from loaders.storage.ranged import Get
-from loaders.threads import ordered_map
+from loaders.threads import REQUESTS_AT_ONCE, ordered_map
 
 T = TypeVar("T")
 
 _LEAST_OVERSHOOT, _MOST_OVERSHOOT = 0.15, 0.5  # An MP3's padding, and what Kaldi allows.
-_REQUESTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -91,5 +90,5 @@ def for_each(contents: Sequence[bytes | Clip], use: Callable[[int], T]) -> list[
     """`use` of each place, on threads if some are in a store, where a seek waits for a server."""
     sources = (each.source for each in contents if isinstance(each, Clip))
     is_remote = any(not isinstance(each, bytes) and paths.is_url(each.path) for each in sources)
-    threads = _REQUESTS_AT_ONCE if is_remote and len(contents) > 1 else 0
+    threads = REQUESTS_AT_ONCE if is_remote and len(contents) > 1 else 0
     return list(ordered_map(use, range(len(contents)), threads))

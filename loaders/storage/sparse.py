@@ -20,10 +20,10 @@ from loaders.storage.files import map_file
 from loaders.storage.objects import get_many
 from loaders.storage.scratch import CacheFolder, scratch_folder
 from loaders.storage.stores import Version
+from loaders.threads import REQUESTS_AT_ONCE
 
 PART_BYTES = 8 << 20
 _BYTES_AT_ONCE = 64 << 20
-_REQUESTS_AT_ONCE = 32
 
 
 class SparseCopy:
@@ -57,7 +57,7 @@ class SparseCopy:
         for number, (start, end) in enumerate(spans, 1):
             wanted.append((self._url, self._version, start, end))
             if (size := size + end - start) >= _BYTES_AT_ONCE or number == len(spans):
-                for asked, got in zip(wanted, get_many(wanted, _REQUESTS_AT_ONCE), strict=True):
+                for asked, got in zip(wanted, get_many(wanted, REQUESTS_AT_ONCE), strict=True):
                     if isinstance(got, OSError):
                         raise self._unreadable(got) from got
                     yield asked[2], got

@@ -24,12 +24,11 @@ from loaders.media.span import Recording
 from loaders.storage import LIVE, Lookup, Snapshot, paths
 from loaders.storage.cache import Cache
 from loaders.storage.zips.archive import OnDisk
-from loaders.threads import ordered_map
+from loaders.threads import REQUESTS_AT_ONCE, ordered_map
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_REQUESTS_AT_ONCE = 32
 _REQUESTS_AHEAD = 4096  # So that one slow answer does not idle the other threads.
 _AHEAD_BYTES = 64 << 10
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -179,7 +178,7 @@ def is_absent(error: OSError) -> bool:
 
 def each(folder: str, use: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """`map`, on threads if the folder is in a store, where each file is a wait for a server."""
-    threads = _REQUESTS_AT_ONCE if paths.is_url(folder) and len(items) > 1 else 0
+    threads = REQUESTS_AT_ONCE if paths.is_url(folder) and len(items) > 1 else 0
     return list(ordered_map(use, items, threads, _REQUESTS_AHEAD))
 
 
