@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from PIL import Image
 
 from catalog.annotate.expression.reading import columns_in, parse_expression
 from catalog.cards.card import files_in
@@ -12,10 +13,11 @@ from catalog.cards.card import spelled as spelled_value
 from catalog.cards.reading import Row, Rows
 from catalog.cards.style import Style
 from catalog.cards.template import html_of
+from catalog.db.connection import scalar
 from catalog.db.records import Dataset
 from catalog.view.facts import Facts, references
 from catalog.view.rows import cards_of, entry_of
-from catalog.view.scope import ALL, MANIFEST, Scope, Selection, opened
+from catalog.view.scope import ALL, MANIFEST, SampleId, Scope, Selection, opened
 from catalog.view.session import Messages, Session
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
@@ -24,10 +26,12 @@ from loaders.media.pillow import open_image
 from loaders.media.sniff import is_image, is_recording
 from loaders.read.options import ReadOptions
 
+_BYTES = "application/octet-stream"
+
 
 @dataclass(frozen=True)
 class Address:
-    id: Annotated[str, msgspec.Meta(pattern=r"^\d{1,18}$")] | None = None
+    id: SampleId | None = None
     at: Annotated[int, msgspec.Meta(ge=0, le=2**53)] | None = None
     """With a position in the manifest, the row has the values that training would read."""
 
@@ -44,8 +48,8 @@ class File(Address):
 
 
 def sample(session: Session, ask: Sample) -> Messages:
-    with opened(session, Selection("" if session.manifest else ALL)) as scope:
-        sample_id, position = _located(scope, ask)
+    with opened(session, Selection(ALL if ask.at is None else "")) as scope:
+        sample_id = _id_of(scope, ask)
         found = f"SELECT dataset FROM samples WHERE sample_id = {sample_id}"
         if not (names := scope.connection.sql(found).fetchall()):
             raise ShardcatError(
@@ -56,7 +60,6 @@ def sample(session: Session, ask: Sample) -> Messages:
         related = [*facts.duplicates(), *facts.neighbors(), *references(scope, ask.at)]
         entries = [entry for each in related for entry in each.pop("entries")]
         yield entry_of(sample_id, ask.at) | {
-            "position": position,
             "key": facts.key(),
             "tags": scope.tags_of([sample_id]).get(sample_id, []),
             "rules": facts.rules(),
@@ -64,18 +67,13 @@ def sample(session: Session, ask: Sample) -> Messages:
             "entries": entries or None,
         }
         draft, places = scope.drafted([sample_id, *(int(entry["id"]) for entry in entries)])
-        own = scope.reader(scope.manifest) if scope.manifest and ask.at is not None else None
+        own = scope.manifest and scope.reader(scope.manifest)
 
-    reader, at, row = draft, int(places[0]), Row()
     if own and ask.at is not None:
-        reader, at, row = own, ask.at, _read(own, ask.at, None)  # type: ignore[assignment]
-    later = [column.name for column in dataset.all_columns if column.name not in row]
-    if not isinstance(row, str) and (later or not own):
-        # The catalog may have annotations that are newer than the manifest.
-        more = _read(draft, int(places[0]), tuple(later) if own else None)
-        row = more if isinstance(more, str) else row | more  # type: ignore[assignment]
-        known = {key: file for key, file in draft.tokenizers.items() if key[1] in later}
-        reader = replace(reader, tokenizers={**known, **reader.tokenizers})
+        at, (reader, row) = ask.at, _as_trained(own, ask.at, draft, int(places[0]))
+    else:
+        reader, at = draft, int(places[0])
+        row = _read(reader, at, None)
     style = Style(True, ask.find, entry_of(sample_id, ask.at))
     card = reader.card(at, row, style, _originals(dataset))
     yield {"html": html_of("contents", card), "shard": card.shard, "place": card.place}
@@ -100,14 +98,27 @@ def file(session: Session, ask: File) -> Messages:
     elif ask.item >= len(files := files_in(value)):
         raise ShardcatError(f"{ask.column!r} has no file {ask.item} in this row.")
     elif is_image(content := files[ask.item]):
-        kind = open_image(content).get_format_mimetype() or "application/octet-stream"  # type: ignore[attr-defined]
+        kind = Image.MIME.get(open_image(content).format or "", _BYTES)
     elif is_recording(content):
         kind, content = for_browsers(content)
     else:
-        kind = "application/octet-stream"
+        kind = _BYTES
     if session.file:
         session.file.write_bytes(content)
     yield {"type": kind}
+
+
+def _as_trained(own: Rows, position: int, draft: Rows, place: int) -> tuple[Rows, Row | str]:
+    """A manifest's row, with the columns that the catalog has gained since it was made."""
+    if isinstance(row := _read(own, position, None), str):
+        return own, row
+    dataset = draft.place(place)[1]
+    stored = next(each for each in draft.manifest.header.datasets if each.name == dataset)
+    later = tuple(column.name for column in stored.columns if column.name not in row)
+    if isinstance(more := _read(draft, place, later) if later else {}, str):
+        return own, more
+    known = {key: file for key, file in draft.tokenizers.items() if key[1] in later}
+    return replace(own, tokenizers={**known, **own.tokenizers}), row | more
 
 
 def _read(reader: Rows, position: int, columns: tuple[str, ...] | None) -> Row | str:
@@ -121,18 +132,11 @@ def _checked(manifest: Manifest, position: int) -> int:
     return position
 
 
-def _located(scope: Scope, ask: Address) -> tuple[int, int | None]:
-    """Its sample id, and a position that it has in the manifest."""
-    if scope.manifest is None:
-        return int(ask.id or -1), None
-    where = (
-        f"sample_id = {ask.id or -1}"
-        if ask.at is None
-        else f"rowid = {_checked(scope.manifest, ask.at)}"
-    )
-    sql = f"SELECT min(sample_id), min(rowid) FROM {MANIFEST} WHERE {where}"
-    sample_id, position = scope.connection.sql(sql).fetchall()[0]
-    return int(ask.id or -1) if sample_id is None else sample_id, position
+def _id_of(scope: Scope, ask: Address) -> int:
+    if scope.manifest is None or ask.at is None:
+        return int(ask.id or -1)
+    sql = f"SELECT sample_id FROM {MANIFEST} WHERE rowid = {_checked(scope.manifest, ask.at)}"
+    return int(scalar(scope.connection, sql))
 
 
 def _originals(dataset: Dataset) -> dict[str, str]:

@@ -6,8 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated
 
 import duckdb
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -30,6 +32,8 @@ from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
 
+SampleId = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}$")]
+"""It travels as text, which JavaScript keeps exact."""
 ALL = "*"
 MANIFEST = "manifest"
 """The name of the manifest's table."""
@@ -40,8 +44,8 @@ class Selection:
     source: str = ""
     """A dataset, or ALL. By default the manifest, or else the first dataset."""
     where: str = ""
-    hits: list[str] | None = None
-    """The sample ids that a search has found. Ids travel as text, which JavaScript keeps exact."""
+    hits: list[SampleId] | None = None
+    """What a search has found."""
 
 
 @dataclass

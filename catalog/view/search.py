@@ -74,7 +74,7 @@ def condition_of(scope: Scope, ask: Search) -> str:
 def search(session: Session, ask: Search) -> Messages:
     with opened(session, ask) as scope:
         columns = _wanted(scope, ask)
-        shards = records.filled_shards(scope.connection, *map(scope.datasets.get, scope.names))  # type: ignore[arg-type]
+        shards = records.filled_shards(scope.connection, *(scope.datasets[n] for n in scope.names))
     found, hits, reported = 0, list[int](), 0.0
     yield {"total": sum(shard.rows for shard in shards), "searched": 0, "hits": []}
     for searched, some, problem in _hits(session, ask, columns, shards):

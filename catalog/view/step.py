@@ -9,10 +9,11 @@ import numpy as np
 from catalog.cards.reading import Row, Rows
 from catalog.cards.template import html_of
 from catalog.cards.tokens import tokens_of
+from catalog.db.connection import scalar
 from catalog.inspect.trace import TraceRequest, trace
 from catalog.query.runs import Run
 from catalog.view.rows import cards_of, entry_of
-from catalog.view.scope import ALL, Selection, opened
+from catalog.view.scope import ALL, MANIFEST, SampleId, Selection, opened
 from catalog.view.session import Message, Messages, Session
 from loaders.arrays.columns import IGNORED
 from loaders.errors import UsageError
@@ -40,7 +41,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Held:
-    position: _Index
+    id: SampleId
     ranks: _Count = 1
 
 
@@ -82,7 +83,14 @@ def step(session: Session, ask: Batch) -> Messages:
 def steps(session: Session, ask: Held) -> Messages:
     run = run_of(session)
     manifest = run.plan.manifest
-    (sample,) = manifest.numbers(np.array([min(ask.position, len(manifest) - 1)]), "sample_id")
+    with opened(session, Selection()) as scope:  # A manifest of another catalog has other ids.
+        at = scalar(
+            scope.connection, f"SELECT min(rowid) FROM {MANIFEST} WHERE sample_id = {ask.id}"
+        )
+    if at is None:
+        yield {"isAbsent": True}
+        return
+    (sample,) = manifest.numbers(np.array([at]), "sample_id")
     request = TraceRequest(state=run.given, sample=int(sample), world_size=ask.ranks)
     found = [row for row in trace(manifest, request) if not row["is_padding"]]
     taken = run.plan.steps_before(run.epoch) + run.step

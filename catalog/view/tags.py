@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from catalog.db import records, views
 from catalog.db.connection import Connection, open_catalog, transaction
 from catalog.db.sqltext import literal, script
+from catalog.view.scope import SampleId
 from catalog.view.session import Message, Messages, Session
 from loaders.errors import ShardcatError, UsageError
 
@@ -13,7 +14,7 @@ _MOST_LETTERS = 100
 
 @dataclass(frozen=True)
 class Tagging:
-    id: str
+    id: SampleId
     tag: str
     is_on: bool
 

@@ -99,13 +99,13 @@ export function Sample({ view, overview, tags }) {
           </form>
         </section>
         ${job.rules?.length > 0 && html`<${Rules} rules=${job.rules} />`}
-        ${overview.hasState && isKnown && html`<${Steps} view=${view} position=${job.position} />`}
+        ${overview.hasState && isKnown && html`<${Steps} view=${view} id=${job.id} />`}
         ${job.id != null &&
         html`<section class="panel row">
           <dl>
             <dt>sample_id</dt><dd>${job.id}</dd>
             ${job.key && html`<dt>sample_key</dt><dd>${job.key}</dd>`}
-            ${job.position != null && html`<dt>in the manifest</dt><dd>row ${count(job.position)}</dd>`}
+            ${job.at != null && html`<dt>in the manifest</dt><dd>row ${count(job.at)}</dd>`}
           </dl>
         </section>`}
       </aside>
@@ -124,8 +124,8 @@ const Rules = ({ rules }) =>
     )}
   </section>`;
 
-function Steps({ view, position }) {
-  const job = useJob("steps", position != null && { position, ranks: number(view.ranks, 1) || 1 });
+function Steps({ view, id }) {
+  const job = useJob("steps", { id, ranks: number(view.ranks, 1) || 1 });
   const step = (each) => html`<li>
     <${Link} to=${{ ...CLOSED, screen: "step", step: each.step, rank: each.rank || null, page: null }}>
       Step ${count(each.step)}
@@ -139,7 +139,7 @@ function Steps({ view, position }) {
   return html`<section class="panel" aria-label="Steps" aria-busy=${job.isLoading}>
     <h3>Steps that hold it</h3>
     <${Problem} job=${job} />
-    ${position == null && html`<p class="small">None: it is not in the manifest.</p>`}
+    ${!job.isLoading && job.isAbsent && html`<p class="small">None: it is not in the manifest.</p>`}
     ${job.isLoading ? html`<p class="small">Going through the run…</p>` : html`<ul>${job.held?.map(step)}</ul>`}
     ${job.total === 0 && html`<p class="small">None, up to the end of the saved epoch.</p>`}
     ${job.total > job.held?.length && html`<p class="small">And ${count(job.total - job.held.length)} more.</p>`}

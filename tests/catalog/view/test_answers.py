@@ -20,9 +20,12 @@ from tests.support import (
     column,
     overwrite_keeping_time,
     write_jsonl,
+    write_numbers,
     write_parquet,
+    write_tar,
 )
 from tests.support.releases import unpack
+from tests.support.stores import point_clients_at, serving
 from tests.support.viewer import viewer
 
 
@@ -155,7 +158,7 @@ def test_stored_ids_are_read_by_a_given_tokenizer_with_their_labels(cat, packs):
     Path("state.json").write_text(json.dumps(loader.state_dict()))
     with viewer("m", "--state", "state.json", "--tokenizer", "model") as running:
         step = running.ok("step", step=1, ranks=2, rank=1)
-        held = running.ok("steps", position=order[0], ranks=2)["held"]
+        held = running.ok("steps", id=str((1 << 32) + order[0]), ranks=2)["held"]
     assert (held[0]["step"], held[0]["rank"]) == (1, 1)
     if packs:
         parts = [
@@ -203,6 +206,29 @@ def test_a_saved_selection_can_be_packed_and_may_name_tags_and_splits(cat):
     )
     assert batch["tokens"].tolist() == [[0] * 5 + [1] * 5]
     assert "Not recorded: how the catalog got sample_tags" in str(cat.show("m.manifest")["recipe"])
+
+
+def test_rows_in_a_bucket_are_shown_and_searched(cat, monkeypatch):
+    pytest.importorskip("obstore")
+    tar = write_tar("s.tar", {f"{n}.txt": f"word{n} " * 100 for n in range(3)})
+    with serving() as server:
+        point_clients_at(server.endpoint, monkeypatch)
+        server.files = {"d/s.tar": tar.read_bytes()}
+        cat.build("s3://b/d")
+        with viewer() as running:
+            hits = running.ok("search", find="word1")["hits"]
+            (card,) = running.ok("rows", hits=hits)["cards"].values()
+    assert "word1 word1" in card
+
+
+def test_a_manifest_that_a_build_has_outdated_leaves_the_catalog_to_be_seen(cat, numbers):
+    cat.manifest("SELECT sample_id FROM samples", "m")
+    with viewer("m") as running:
+        write_numbers(numbers / "s0.arrow", 77)
+        cat.build(name="data")
+        assert "make the manifest again" in running.ask("rows")["error"]
+        (id,) = ids_of(running.ok("rows", source="data", where="n = 77"))
+        assert "<dd>77" in running.ok("sample", id=str(id))["html"]
 
 
 @pytest.mark.parametrize("version", ["v1", "catalog-v2"])
