@@ -111,10 +111,9 @@ class Card:
         if isinstance(value, str) and (len(value) > _FIELD_LETTERS or name in _PASSAGES):
             link = style.link(name) * (style.whole and len(value) > MOST_LETTERS)
             return self.passages.append(Value(name, style.runs(value, _PASSAGE_LETTERS), link))
-        if style.whole or value is not None:
-            text = spelled(value, style.whole) if style.whole or not style.find else _found(value)
-            link = style.link(name) * (style.whole and len(text) > MOST_LETTERS)
-            self.fields.append(Value(name, style.runs(text, _FIELD_LETTERS), link))
+        text = spelled(value, style.whole) if style.whole or not style.find else _found(value)
+        link = style.link(name) * (style.whole and len(text) > MOST_LETTERS)
+        self.fields.append(Value(name, style.runs(text, _FIELD_LETTERS), link))
 
     def _add_files(self, name: str, files: list[bytes], are_images: bool) -> None:
         for item, content in enumerate(files[: None if self.style.whole else _MOST_PICTURES]):

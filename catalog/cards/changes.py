@@ -20,8 +20,8 @@ class Change:
     after: Runs = field(default_factory=list)
 
     @property
-    def is_same(self) -> bool:
-        return not any(mark for _, mark in (*self.before, *self.after))
+    def count(self) -> int:
+        return max(sum(bool(mark) for _, mark in runs) for runs in (self.before, self.after))
 
 
 def change_of(original: str, cleaned: str, before: str, after: str) -> Change:

@@ -69,12 +69,16 @@ class Rows:
             originals or {},
         )
         refs = self.manifest.header.refs
-        card.add_row({n: v for n, v in row.items() if n not in (*refs, "sample_id")}, known)
+        stored = {c.name for each in datasets if each.name == dataset for c in each.columns}
+        # Another dataset's columns are None in this row.
+        own = (n for n, v in row.items() if v is not None or n in (*stored, *self.manifest.carried))
+        card.add_row({n: row[n] for n in own if n not in (*refs, "sample_id")}, known)
         for ref in refs:
             for other in value if isinstance(value := row.get(ref), list) else [value]:
                 if isinstance(other, dict):
-                    card.referenced.append(own := Card("", ref, style))
-                    own.add_row({n: v for n, v in other.items() if n != "sample_id"}, known)
+                    card.referenced.append(inner := Card("", ref, style))
+                    values = {n: v for n, v in other.items() if n != "sample_id" and v is not None}
+                    inner.add_row(values, known)
         return card
 
     def place(self, position: int) -> tuple[str, str, int]:

@@ -30,8 +30,12 @@ class Style:
         query = {**self.files, "column": column, "item": item}
         return "file?" + urlencode({k: v for k, v in query.items() if v is not None})
 
+    @property
+    def _pattern(self) -> str:
+        return r"\s+".join(map(re.escape, re.split(r"\s+", self.find)))
+
     def found_in(self, text: str) -> int | None:
-        hit = self.find and re.search(re.escape(self.find), text, re.IGNORECASE)
+        hit = self.find and re.search(self._pattern, text, re.IGNORECASE)
         return hit.start() if hit else None
 
     def runs(self, text: str, most: int) -> Runs:
@@ -43,5 +47,5 @@ class Style:
         shown = "…" * bool(start) + text[start : start + most] + "…" * (start + most < len(text))
         if not self.find:
             return [(shown, "")]
-        pieces = re.split(f"({re.escape(self.find)})", shown, flags=re.IGNORECASE)
+        pieces = re.split(f"({self._pattern})", shown, flags=re.IGNORECASE)
         return [(piece, "hit" * (at % 2)) for at, piece in enumerate(pieces) if piece]

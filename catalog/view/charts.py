@@ -14,6 +14,8 @@ from loaders.errors import UsageError
 
 _USUAL_CHARTS, _MOST_BARS, _MOST_BINS = 6, 200, 1000
 _FEW_NUMBERS, _CLASSES = 8, ("label", "cls", "class", "label_id", "cluster")
+_NAN = 1 - 2**31
+"""The bin of NaN."""
 _TELLING = "stage", "component", "dataset", "split", "label", "class_names", "domain"
 _DULL = (
     *("shard", "row_idx", "id", "image_id", "label_id", "dup_group"),
@@ -110,8 +112,8 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
         bar, most = key, _MOST_BARS
         if scale := scales[column]:
             bar = key if column in early else _bin(key, scale)
-            bar = f"if({key} IS NULL, NULL, least(greatest({bar}, 0), {scale.bins - 1}))"
-            most = scale.bins + 1
+            bar = f"if({bar} != {_NAN}, least(greatest({bar}, 0), {scale.bins - 1}), {bar})"
+            most = scale.bins + 2
         own = scope.connection.sql(script("view/bars", key=key, bar=bar, most=most)).fetchall()
         bars[column.name] = _binned(column, scale, own) if scale else _by_value(column, own)
     for column in scales.keys() - columns:
@@ -135,9 +137,9 @@ def _bin(number: str, scale: Scale) -> str:
     # The cast rounds. A value on an edge belongs to the bin above, whichever way it was stored.
     shift = scale.low / scale.width + 0.5 - 1e-6
     place = f"{value} * '{1 / width!r}'::DOUBLE - '{shift!r}'::DOUBLE"
-    far = f"sign({number}::DOUBLE - '{scale.low!r}'::DOUBLE)::SMALLINT"
-    # As in a filter, NaN is above all numbers. Its sign is 0.
-    return f"coalesce(TRY_CAST({place} AS SMALLINT), ((2 * {far} + 1) * {_MOST_BINS})::SMALLINT)"
+    far = f"sign({number}::DOUBLE - '{scale.low!r}'::DOUBLE) * {_MOST_BINS}::INTEGER"
+    far = f"if(isnan({number}::DOUBLE), {_NAN}, {far})"
+    return f"coalesce(TRY_CAST({place} AS INTEGER), {far}::INTEGER)"
 
 
 _Bars = Sequence[tuple[str | None, int, int | None]]
@@ -154,6 +156,7 @@ def _binned(column: Column, scale: Scale, found: _Bars) -> Message:
         ],
         "rows": rows,
         "tokens": tokens,
+        "nans": by_bin.get(str(_NAN), (0, 0))[0],
         "nulls": by_bin.get(None, (0, 0))[0],
     }
 

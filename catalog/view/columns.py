@@ -44,7 +44,10 @@ class Column:
 
 
 def label_of(value: str | None) -> str:
-    return "NULL" if value is None else value[:_LABEL_LETTERS] or "''"
+    if value is None:
+        return "NULL"
+    is_plain = value and value == value.strip() and value != "NULL"
+    return (value if is_plain else literal(value))[:_LABEL_LETTERS]
 
 
 def columns_of(scope: Scope) -> dict[str, Column]:

@@ -13,11 +13,11 @@ from catalog.cards.card import spelled as spelled_value
 from catalog.cards.reading import Row, Rows
 from catalog.cards.style import Style
 from catalog.cards.template import html_of
-from catalog.db.connection import scalar
 from catalog.db.records import Dataset
+from catalog.view.address import Address, checked, id_of
 from catalog.view.facts import Facts, references
 from catalog.view.rows import cards_of, entry_of
-from catalog.view.scope import ALL, MANIFEST, SampleId, Scope, Selection, opened
+from catalog.view.scope import ALL, Selection, opened
 from catalog.view.session import Messages, Session
 from loaders.errors import ShardcatError
 from loaders.manifest.file import Manifest
@@ -27,13 +27,6 @@ from loaders.media.sniff import is_image, is_recording
 from loaders.read.options import ReadOptions
 
 _BYTES = "application/octet-stream"
-
-
-@dataclass(frozen=True)
-class Address:
-    id: SampleId | None = None
-    at: Annotated[int, msgspec.Meta(ge=0, le=2**53)] | None = None
-    """With a position in the manifest, the row has the values that training would read."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ class File(Address):
 
 def sample(session: Session, ask: Sample) -> Messages:
     with opened(session, Selection(ALL if ask.at is None else "")) as scope:
-        sample_id = _id_of(scope, ask)
+        sample_id = id_of(scope, ask)
         found = f"SELECT dataset FROM samples WHERE sample_id = {sample_id}"
         if not (names := scope.connection.sql(found).fetchall()):
             raise ShardcatError(
@@ -85,7 +78,7 @@ def file(session: Session, ask: File) -> Messages:
     """Leave one value in a file, for the server to send."""
     reader = Rows(Manifest(session.manifest)) if session.manifest and ask.at is not None else None
     if reader and ask.column in (reader.columns or [ask.column]):
-        position = _checked(reader.manifest, ask.at or 0)
+        position = checked(reader.manifest, ask.at or 0)
     else:
         with opened(session, Selection(ALL)) as scope:
             reader, (position,) = scope.drafted([int(ask.id or -1)])
@@ -124,19 +117,6 @@ def _as_trained(own: Rows, position: int, draft: Rows, place: int) -> tuple[Rows
 def _read(reader: Rows, position: int, columns: tuple[str, ...] | None) -> Row | str:
     ((_, row),) = reader.read(np.array([position]), ReadOptions(columns))
     return row
-
-
-def _checked(manifest: Manifest, position: int) -> int:
-    if position >= len(manifest):
-        raise ShardcatError(f"{manifest.path} has only {len(manifest):,} rows.")
-    return position
-
-
-def _id_of(scope: Scope, ask: Address) -> int:
-    if scope.manifest is None or ask.at is None:
-        return int(ask.id or -1)
-    sql = f"SELECT sample_id FROM {MANIFEST} WHERE rowid = {_checked(scope.manifest, ask.at)}"
-    return int(scalar(scope.connection, sql))
 
 
 def _originals(dataset: Dataset) -> dict[str, str]:

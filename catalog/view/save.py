@@ -40,14 +40,13 @@ def save(session: Session, ask: Saving) -> Messages:
         words += ["--db", _short(str(session.db))]
     yield {"command": " ".join(map(_for_shell, words)), "path": os.path.abspath(name)}
 
-    if os.path.lexists(name):
-        if os.path.islink(name) or os.path.realpath(name) == os.path.realpath(
-            session.manifest or ""
-        ):
-            raise UsageError(f"{name} is a link, or the manifest on view. Choose another name.")
-        if not ask.replace:
-            yield {"exists": True}
-            return
+    if os.path.islink(name):
+        raise UsageError(f"{name} is a link. Choose another name.")
+    if os.path.realpath(name) == os.path.realpath(session.manifest or ""):
+        raise UsageError(f"{name} is the manifest on view. Choose another name.")
+    if os.path.exists(name) and not ask.replace:
+        yield {"exists": True}
+        return
     sys.argv = words  # A manifest records the command that made it.
     (catalog := Catalog(session.db.path))._db = session.db
     yield {"rows": catalog.manifest(sql, os.path.abspath(name), with_=tables).rows}
@@ -57,7 +56,7 @@ def _carried(scope: Scope) -> str:
     """Token counts come along, since `Pack` and `mix` plan from them."""
     if scope.manifest:
         return f"{MANIFEST}.*"
-    if not all(scope.has("tokens")):
+    if not any(scope.has("tokens")):
         return "sample_id"
     columns = (scope.datasets[name].column("tokens") for name in scope.names)
     lists = [c.sql_name for c in columns if c and c.payload and c.sql_name in scope.types]
@@ -71,5 +70,6 @@ def _short(path: str) -> str:
 
 def _for_shell(word: str) -> str:
     """In double quotes where those are safe, since SQL is full of single ones."""
-    is_safe = "'" in word and not re.search(r'["$`\\!]', word)
-    return f'"{word}"' if is_safe else shlex.quote(word)
+    if "'" not in word or re.search("[$`!]", word):
+        return shlex.quote(word)
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", word) + '"'

@@ -1,6 +1,7 @@
 """Find words in rows, payload included, with the catalog released while shards are read."""
 
 import json
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -40,15 +41,42 @@ class Searched:
     name: str
     indexed: str | None
     """Its name in SQL. None for payload."""
-    is_nested: bool
+    keys: frozenset[str] | None
+    """Those of its structs, in lower case. None if it is plain text."""
 
     def having(self, words: str, value: str | None = None) -> str:
         """The condition. `value` stands for the column where its values are at hand."""
         value = value or self.indexed or f"payload(sample_id, {literal(self.name)})"
-        if self.is_nested:
-            value = f"regexp_replace(to_json({value}), '{_KEYS}', '', 'g')"
-            words = json.dumps(words, ensure_ascii=False)[1:-1]
-        return f"contains(lower({value}), lower({literal(words)}))"
+        if self.keys is not None:
+            value = f"to_json({value})"
+            if any(words.lower() in key for key in self.keys):  # Every chat has a `content`.
+                value = f"regexp_replace({value}, '{_KEYS}', '', 'g')"
+        pattern = _pattern(words, self.keys is not None)
+        return f"regexp_matches({value}, {literal(pattern)}, 'i')"
+
+
+def _pattern(words: str, is_json: bool) -> str:
+    """The words as a card shows them: with any white space, and JSON's escapes at any depth."""
+
+    def spelled(found: re.Match[str]) -> str:
+        if (text := found[0]).isspace():
+            is_optional = words[: found.start()].endswith((":", ","))
+            return r"(?:\s|\\+[nrt])" + "+*"[is_optional] if is_json else r"\s+"
+        own = text if text == '"' or not text.isascii() else f"\\{text}"
+        if not is_json or (text.isascii() and text not in '"\\'):
+            return own
+        if text.isascii():
+            return rf"\\*{own}"
+        cases = dict.fromkeys(json.dumps(each)[1:-1] for each in (text.lower(), text.upper()))
+        return f"(?:{'|'.join([text, *cases])})".replace("\\", r"\\+")
+
+    return re.sub(r'\s+|[][\\"().*+?^$|{}]|[^\x00-\x7f]', spelled, words)
+
+
+def _keys_of(kind: pa.DataType) -> frozenset[str]:
+    if pa.types.is_struct(kind):
+        return frozenset(map(str.lower, kind.names)).union(*(_keys_of(f.type) for f in kind))
+    return _keys_of(kind.value_type) if is_list(kind) else frozenset()
 
 
 def searched_columns(scope: Scope) -> dict[str, Searched]:
@@ -58,11 +86,11 @@ def searched_columns(scope: Scope) -> dict[str, Searched]:
             is_file = column.name in dataset.homes and column.kind in ("text", "chat")
             if column.kind in ("image", "image?") or not _has_text(column.type):
                 continue
-            is_nested = pa.types.is_nested(column.type)
+            keys = _keys_of(column.type) if pa.types.is_nested(column.type) else None
             if column.payload or is_file:
-                found[column.name] = Searched(column.name, None, is_nested)
+                found[column.name] = Searched(column.name, None, keys)
             elif "VARCHAR" in str(scope.types.get(column.sql_name)) and column.name not in found:
-                found[column.name] = Searched(column.name, spelled(column.sql_name), is_nested)
+                found[column.name] = Searched(column.name, spelled(column.sql_name), keys)
     return found
 
 

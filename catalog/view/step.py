@@ -15,7 +15,7 @@ from catalog.query.runs import Run
 from catalog.view.rows import cards_of, entry_of
 from catalog.view.scope import ALL, MANIFEST, SampleId, Selection, opened
 from catalog.view.session import Message, Messages, Session
-from loaders.arrays.columns import IGNORED
+from loaders.arrays.columns import IGNORED, as_list
 from loaders.errors import UsageError
 from loaders.feed.pack_labels import labels_of
 from loaders.manifest.file import Manifest
@@ -62,8 +62,8 @@ def step(session: Session, ask: Batch) -> Messages:
     epoch, within = plan.place_of(number)
     if (size := plan.size_at(epoch, within)) % ask.ranks or ask.rank >= ask.ranks:
         raise UsageError(
-            f"The global batch is {size:,}, so there is no rank {ask.rank} of {ask.ranks}. "
-            "Give the number of ranks that the run had."
+            f"There is no rank {ask.rank} of {ask.ranks}. Give the number of ranks that the run "
+            f"had, which divides its global batch of {size:,}."
         )
     own = next(plan.walk(epoch, within, ask.rank, ask.ranks))
     with opened(session, Selection(ALL)) as scope:
@@ -112,6 +112,7 @@ def _sequences(reader: Rows, own: Step, documents: Documents, rule: Pack, shown:
     is_stored = rule.column in (reader.columns or names)  # A transform may have made it.
     found = reader.read(own.positions[wanted], ReadOptions(names if is_stored else ()))
     values = {int(wanted[at]): row for at, row in found}
+    strata = [name for name in ("stage", "component") if name in reader.manifest.carried]
     for sequence in shown:
         parts: list[Message] = []
         for at in np.flatnonzero(sequences == sequence).tolist():
@@ -120,7 +121,11 @@ def _sequences(reader: Rows, own: Step, documents: Documents, rule: Pack, shown:
                 continue
             position, start = int(own.positions[row]), int(starts[at])
             shard, dataset, number = reader.place(position)
-            part = {"place": f"{dataset} · {shard} · row {number:,}", "start": start}
+            part: Message = {"place": f"{dataset} · {shard} · row {number:,}", "start": start}
+            mixed = (
+                reader.manifest.take(own.positions[row : row + 1], strata).items() if strata else ()
+            )
+            part["strata"] = [f"{name} {as_list(values)[0]}" for name, values in mixed]
             part |= {"tokens": int(sizes[at]), "length": int(documents.lengths[row])}
             file, span = reader.tokenizer(dataset, rule.column), slice(start, start + sizes[at])
             parts.append(entry_of(None, position) | part | _text(values[row], span, file, *names))

@@ -2,12 +2,12 @@
 import { html, useEffect, useState } from "./ui.js";
 
 const listeners = new Set();
-const announce = () => listeners.forEach((listener) => listener(read()));
-const read = () => Object.fromEntries(new URLSearchParams(location.search));
+const announce = () => listeners.forEach((listener) => listener(readView()));
+export const readView = () => Object.fromEntries(new URLSearchParams(location.search));
 addEventListener("popstate", announce);
 
 export function useView() {
-  const [view, setView] = useState(read);
+  const [view, setView] = useState(readView);
   useEffect(() => {
     listeners.add(setView);
     return () => listeners.delete(setView);
@@ -17,7 +17,7 @@ export function useView() {
 
 /** The address of this view with some keys changed. Empty values are left out. */
 function addressOf(changes) {
-  const entries = Object.entries({ ...read(), ...changes });
+  const entries = Object.entries({ ...readView(), ...changes });
   const query = new URLSearchParams(entries.filter(([, value]) => value != null && value !== ""));
   return `${location.pathname}?${query}`;
 }
@@ -31,7 +31,7 @@ export function go(changes, { replace = false } = {}) {
 
 /** For `go`: every key is cleared, but these. */
 export const onlyWith = (kept) => ({
-  ...Object.fromEntries(Object.keys(read()).map((key) => [key, null])),
+  ...Object.fromEntries(Object.keys(readView()).map((key) => [key, null])),
   ...kept,
 });
 

@@ -33,18 +33,34 @@ export function Charts({ view, columns, corpus, chosen, tags }) {
   return html`<div class="charts ${chosen.isStale && chosen.bars ? "stale" : ""}"
     aria-busy=${corpus.isLoading || chosen.isLoading}>
     <${Problem} job=${corpus} />
+    ${tags.counts.length > 0 && html`<${Tags} view=${view} counts=${tags.counts} />`}
     ${corpus.charts?.map(chart) ?? (corpus.isLoading && html`<div class="blank skeleton" />`)}
-    ${tags.counts.length > 0 &&
-    html`<section class="chart" aria-label="Tags">
-      <header><h3>Tags</h3><span class="small">in the whole catalog</span></header>
-      <${Bars} view=${view} column=${{ name: TAGS }} all=${{ values: tags.counts }} />
-    </section>`}
     <select aria-label="Add a chart" value="" onChange=${(event) => show([...names, event.target.value])}>
       <option value="" disabled>Add a chart…</option>
       ${others.map(({ name }) => html`<option value=${name}>${name}</option>`)}
     </select>
   </div>`;
 }
+
+function Tags({ view, counts }) {
+  const picked = pickOf(view, TAGS).all ?? [];
+  function button(tag, key) {
+    const others = picked.filter((each) => each !== tag.only && each !== tag.without);
+    const isOn = picked.includes(tag[key]);
+    return html`<button class="quiet" aria-pressed=${isOn}
+      onClick=${() => go(picking(view, TAGS, { all: isOn ? others : [...others, tag[key]] }))}>${key}</button>`;
+  }
+  return html`<section class="chart" aria-label="Tags">
+    <header><h3>Tags</h3><span class="small">in the whole catalog</span></header>
+    ${counts.map((tag) => html`<p class="tagged">
+      <span class="label">${tag.label} <span class="amount">${short(tag.rows)}</span></span>
+      ${button(tag, "only")}${button(tag, "without")}
+    </p>`)}
+  </section>`;
+}
+
+/** To DuckDB, NaN is above every number. A range with no upper end must say that it is not meant. */
+export const withoutNan = (column, bars) => (bars.nans ? [`NOT isnan(${column.sql})`] : []);
 
 /** A small selection would not show beside its corpus, so it then gets a scale of its own. */
 function tops(all, own) {
@@ -61,6 +77,7 @@ function Bars({ view, column, all, own }) {
   // Among many values, those that the selection has come first. Picking one must not move the others.
   if (list.length > FEW_BARS + 1 && !picked.length) list.sort((a, b) => b.own - a.own);
   if (list.length <= FEW_BARS + 1 && column.kind === "whole") list.sort((a, b) => a.label - b.label);
+  if (column.kind === "time") list.sort((a, b) => a.label.localeCompare(b.label));
   const isShown = (bar, at) => isOpen || at < FEW_BARS || list.length === FEW_BARS + 1 || picked.includes(bar.sql);
   const shown = list.filter(isShown);
   const [top, ownTop] = tops(list.map((bar) => bar.all), list.map((bar) => bar.own));
@@ -134,10 +151,19 @@ function Range({ view, column, scale, all, own }) {
     onPointerUp(event) {
       if (drag === null) return;
       const ends = conditions(Math.min(drag, binAt(event)), Math.max(drag, binAt(event)));
-      go(picking(view, column.name, { all: ends.map((end) => `${column.sql} ${end}`) }));
+      const more = Math.max(drag, binAt(event)) === bins - 1 ? withoutNan(column, all) : [];
+      go(picking(view, column.name, { all: [...ends.map((end) => `${column.sql} ${end}`), ...more] }));
       setDrag(null);
     },
   };
+  function missing(name, key, condition) {
+    const isOn = Boolean(pickOf(view, column.name).any?.includes(condition));
+    const rows = (own ?? all)[key];
+    return (rows > 0 || isOn) &&
+      html`<button class="quiet" aria-pressed=${isOn} onClick=${() => toggle(view, column.name, condition)}>
+        ${name} in ${plural(rows, "row")}
+      </button>`;
+  }
   const [first, last] = [Math.min(drag ?? hover, hover), Math.max(drag ?? hover, hover)];
   const within = (own ?? all).rows.slice(first, last + 1).reduce((a, b) => a + b, 0);
   return html`<${Histogram} all=${all.rows} own=${own?.rows ?? []} role="img"
@@ -149,9 +175,5 @@ function Range({ view, column, scale, all, own }) {
       : html`<p class="axis small">
           <span>${conditions(first, last).join(" and ") || "all"}</span><span>${plural(within, "row")}</span>
         </p>`}
-    ${all.nulls > 0 &&
-    html`<button class="quiet" aria-pressed=${Boolean(pickOf(view, column.name).any)}
-      onClick=${() => toggle(view, column.name, `${column.sql} IS NULL`)}>
-      NULL in ${plural((own ?? all).nulls, "row")}
-    </button>`}`;
+    ${missing("NULL", "nulls", `${column.sql} IS NULL`)} ${missing("NaN", "nans", `isnan(${column.sql})`)}`;
 }

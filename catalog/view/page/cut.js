@@ -1,7 +1,7 @@
 // Choose where to cut a score, by what remains and by the rows on either side.
 import { go } from "./address.js";
 import { Cards } from "./cards.js";
-import { Axis, Histogram } from "./charts.js";
+import { Axis, Histogram, withoutNan } from "./charts.js";
 import { picking, whereOf } from "./filter.js";
 import { useJob } from "./jobs.js";
 import { Choice, count, html, plural, Problem, share, short, useEffect, useState } from "./ui.js";
@@ -35,7 +35,7 @@ export function Cut({ view, column, scale, hits, layout, tags }) {
   }, [dragged]);
 
   const side = (test, descending) =>
-    bars && { ...selection(`${sql} ${test} ${edgeAt(settled)}`), sort: name, descending, size: ROWS_A_SIDE };
+    bars && { ...selection(`${sql} ${test} ${edgeAt(settled)}`, ...withoutNan(column, bars)), sort: name, descending, size: ROWS_A_SIDE };
   const below = useJob("rows", side("<", true));
   const above = useJob("rows", side(">=", false));
   const keepsLow = view.keep === "low";
@@ -45,6 +45,8 @@ export function Cut({ view, column, scale, hits, layout, tags }) {
     const isKept = (bin) => bin < at === keepsLow;
     const kept = (amounts) => sum(amounts.filter((_, bin) => isKept(bin)));
     const condition = `${sql} ${keepsLow ? "<" : ">="} ${edgeAt(at)}`;
+    const more = keepsLow ? [] : withoutNan(column, bars);
+    const missing = bars.nulls + bars.nans;
     const list = (job, title, remains) => html`<section aria-label=${title}>
       <h3>${title} ${edgeAt(settled)} <span class="badge ${remains ? "good" : "bad"}">${remains ? "kept" : "dropped"}</span></h3>
       <${Problem} job=${job} />
@@ -58,11 +60,11 @@ export function Cut({ view, column, scale, hits, layout, tags }) {
             ${totals.tokens > 0 &&
             html` and <b title=${count(kept(bars.tokens))}>${short(kept(bars.tokens))} tokens</b>
               ${` (${share(kept(bars.tokens), totals.tokens)})`}`}
-            ${" remain"}${bars.nulls > 0 && `. Dropped as NULL: ${plural(bars.nulls, "row")}`}
+            ${" remain"}${missing > 0 && `. Dropped as NULL or NaN: ${plural(missing, "row")}`}
           </p>
           <${Choice} label="Keep" value=${view.keep} options=${[["", "high values"], ["low", "low values"]]}
             onChange=${(keep) => go({ keep })} />
-          <button class="primary" onClick=${() => go({ ...picking(view, name, { all: [condition] }), ...close })}>
+          <button class="primary" onClick=${() => go({ ...picking(view, name, { all: [condition, ...more] }), ...close })}>
             Filter by <code>${condition}</code>
           </button>
         </div>

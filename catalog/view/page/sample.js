@@ -1,31 +1,48 @@
 // The screen of one row. It lies over the list that it was opened from, and moves along that.
-import { go, Link, number } from "./address.js";
+import { go, Link, number, readView } from "./address.js";
 import { Cards } from "./cards.js";
 import { useJob } from "./jobs.js";
-import { count, html, plural, Problem, Rendered, useEffect, useKeys, useRef, useState } from "./ui.js";
+import { count, html, plural, Problem, Rendered, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const CLOSED = { sample: null, at: null };
 
 /** The rows that the screen beneath lists, which are all that it takes to move on any screen. */
 const listed = () => [...document.querySelectorAll("#screen a.open")].map((link) => link.dataset);
 
-function move(view, by) {
-  const rows = listed();
-  const isThis = (row) => (view.at ? row.at === view.at : row.sample === view.sample);
-  const open = ({ sample, at }) => go({ sample, at }, { replace: true });
-  const here = by > 0 ? rows.findLastIndex(isThis) : rows.findIndex(isThis);
-  if (rows[here + by]) return open(rows[here + by]);
-  const turn = document.querySelector(`#screen .pager [rel=${by > 0 ? "next" : "prev"}]`);
+/** The row in the address, which is ahead of the one that shows. */
+function current() {
+  const { sample, at } = readView();
+  return { id: sample, at: number(at) };
+}
+
+/** Moves wait for one another and tags for moves, since a move may have to turn the page. */
+let moved = Promise.resolve();
+const move = (by) => (moved = moved.then(() => step(by)));
+
+/** Once the screen beneath has its rows. */
+function listLoaded() {
   const screen = document.getElementById("screen");
-  if (here < 0 || !turn || screen.querySelector("main [aria-busy=true]")) return;
-  const watcher = new MutationObserver(() => {
-    if (screen.querySelector("main [aria-busy=true]")) return;
-    watcher.disconnect();
-    const row = listed().at(by > 0 ? 0 : -1);
-    if (row && document.querySelector(".sample")) open(row);
+  return new Promise((resolve) => {
+    const check = () => screen.querySelector("main [aria-busy=true]") || (watcher.disconnect(), resolve());
+    const watcher = new MutationObserver(check);
+    watcher.observe(screen, { subtree: true, childList: true, attributeFilter: ["aria-busy"] });
+    setTimeout(check);
   });
-  watcher.observe(screen, { subtree: true, attributeFilter: ["aria-busy"] });
-  go({ page: turn.dataset.page }, { replace: true });
+}
+
+async function step(by) {
+  if (!listed().length) await listLoaded();
+  const [rows, { sample, at }] = [listed(), readView()];
+  const isThis = (row) => (at ? row.at === at : row.sample === sample);
+  const here = by > 0 ? rows.findLastIndex(isThis) : rows.findIndex(isThis);
+  const turn = document.querySelector(`#screen .pager [rel=${by > 0 ? "next" : "prev"}]`);
+  let next = rows[here + by];
+  if (!next && here >= 0 && turn) {
+    go({ page: turn.dataset.page }, { replace: true });
+    await listLoaded();
+    next = listed().at(by > 0 ? 0 : -1);
+  }
+  if (next && document.querySelector(".sample")) go({ sample: next.sample, at: next.at }, { replace: true });
 }
 
 export function Sample({ view, overview, tags }) {
@@ -33,25 +50,23 @@ export function Sample({ view, overview, tags }) {
   const [hidesMarks, setHidesMarks] = useState(false);
   const [frame, tagBox] = [useRef(), useRef()];
   const isKnown = job.id != null && !job.isStale;
-  const own = tags.of(job);
-  const toggle = (tag) => isKnown && tag && tags.set(job, tag, !own.includes(tag));
-  const [back, forth] = [() => move(view, -1), () => move(view, 1)];
+  const own = isKnown ? tags.of(job) : [];
+  const toggle = (tag, isOn) => tags.set(moved.then(current), tag, isOn);
+  const [back, forth] = [() => move(-1), () => move(1)];
   useKeys({
     ...{ ArrowLeft: back, k: back, ArrowRight: forth, j: forth, Escape: () => go(CLOSED) },
     ...Object.fromEntries(tags.names.slice(0, 9).map((tag, at) => [at + 1, () => toggle(tag)])),
     t: () => tagBox.current.focus(),
     m: () => setHidesMarks(!hidesMarks),
   });
-  useEffect(() => {
-    frame.current.focus();
+  useLayoutEffect(() => {
+    if (document.activeElement !== tagBox.current) frame.current.focus();
     frame.current.scrollTo(0, 0);
   }, [view.sample, view.at]);
 
   function addTag(event) {
     event.preventDefault();
-    const tag = tagBox.current.value.trim();
-    if (!isKnown) return;
-    if (!own.includes(tag)) toggle(tag);
+    if (tagBox.current.value.trim()) toggle(tagBox.current.value.trim(), true);
     tagBox.current.value = "";
     frame.current.focus();
   }

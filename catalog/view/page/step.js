@@ -79,7 +79,7 @@ function Sequence({ number, length, parts }) {
       (part) => html`<div class="document row ${colour(part)}">
         <p class="small">
           <${Link} class="open" to=${sampleOf(part)} data-at=${part.at}>${part.place}<//>
-          ${` · ${which(part)}`}${part.trained != null && ` · ${count(part.trained)} trained`}
+          ${["", ...part.strata, which(part)].join(" · ")}${part.trained != null && ` · ${count(part.trained)} trained`}
         </p>
         ${part.problem ? html`<p class="problem">${part.problem}</p>` : html`<${Rendered} markup=${part.html} />`}
       </div>`,

@@ -1,4 +1,4 @@
-// Tags. A change shows at once, and is written behind the earlier ones.
+// Tags. Each change is written behind the earlier ones, and shows once it is stored.
 import { call } from "./jobs.js";
 import { useRef, useState } from "./ui.js";
 
@@ -10,22 +10,18 @@ export function useTags(stored = []) {
   const learn = (name) => names.current.includes(name) || names.current.push(name);
   counts.forEach(({ label }) => learn(label));
 
-  const of = (entry) => state.changed[entry.id] ?? entry.tags ?? [];
-
-  function set(entry, tag, isOn) {
-    const change = (old, on) => {
-      const others = (old.changed[entry.id] ?? entry.tags).filter((other) => other !== tag);
-      return { ...old.changed, [entry.id]: on ? [...others, tag] : others };
-    };
+  /** `row` may be a promise of an address. With no `isOn`, the tag is turned over. */
+  function set(row, tag, isOn = null) {
     learn(tag);
-    setState((old) => ({ ...old, changed: change(old, isOn), error: null, pending: old.pending + 1 }));
+    setState((old) => ({ ...old, error: null, pending: old.pending + 1 }));
     queue.current = queue.current.then(async () => {
-      const { error, tags } = await call("tag", { id: entry.id, tag, is_on: isOn });
+      const { error, id, own, tags } = await call("tag", { ...(await row), tag, is_on: isOn });
       setState((old) => {
-        const outcome = error ? { error, changed: change(old, !isOn) } : { counts: tags };
+        const outcome = error ? { error } : { counts: tags, changed: { ...old.changed, [id]: own } };
         return { ...old, ...outcome, pending: old.pending - 1 };
       });
     });
   }
+  const of = (entry) => state.changed[entry.id] ?? entry.tags ?? [];
   return { names: names.current, counts, of, set, error: state.error, pending: state.pending };
 }

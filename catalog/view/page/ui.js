@@ -1,7 +1,7 @@
 // Preact, and the small parts that every screen uses.
 import { h } from "preact";
 import htm from "./vendor/htm.js";
-import { useEffect, useRef } from "./vendor/hooks.js";
+import { useLayoutEffect, useRef } from "./vendor/hooks.js";
 
 export { useEffect, useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
 export const html = htm.bind(h);
@@ -43,7 +43,7 @@ export const Choice = ({ label, value, options, onChange }) =>
 export function useKeys(keys) {
   const latest = useRef();
   latest.current = keys;
-  useEffect(() => {
+  useLayoutEffect(() => {
     function press(event) {
       const isBusy = event.target.closest("input, textarea, select, dialog, audio, video");
       const action = latest.current[event.key];

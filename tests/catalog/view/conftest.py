@@ -61,12 +61,15 @@ def built(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("viewed")):
         write_pages()
         write_media()
-        call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+        call = {
+            "type": "function",
+            "function": {"name": "weather", "arguments": json.dumps({"city": "Tromsø"})},
+        }
         calling = [
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "-3"},
         ]
-        talks = [chats.turns('Say "hi"', "hi é"), [*chats.turns("Cold?"), *calling]]
+        talks = [chats.turns('Say "hi"', "hi é"), [*chats.turns("Is it\ncold?"), *calling]]
         write_jsonl("talks/0.jsonl", [{"messages": talk, "n": n} for n, talk in enumerate(talks)])
         downloads.write_all(downloads.coco(), "coco")
         photos = {f"{n}.jpg": image_bytes(pixels(n, 40, 60), "JPEG") for n in range(8)}

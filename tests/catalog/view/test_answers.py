@@ -57,12 +57,14 @@ def test_each_bar_counts_the_rows_of_its_condition(cat):
         found = running.ok("counts", where="row_idx % 5 > 0", charts=scales)
         groups = [running.ok("rows", group=name)["groups"] for name in ('a "b', "items", "when")]
     assert [name for name, scale in scales.items() if scale] == ["tenths", "order", "size", "age"]
-    assert found["rows"] == 320
+    assert (found["rows"], found["bars"]["order"]["nans"]) == (320, 1)
     counts = {}
     for name, bars in found["bars"].items():
         counts |= {bar["sql"]: bar["rows"] for bar in bars.get("values", ())}
         for at, edge in list(enumerate(bars.get("edges", ())))[1:-1]:
-            counts[f"{spelled[name]} >= {edge}"] = sum(bars["rows"][at:])
+            counts[f"{spelled[name]} >= {edge} AND NOT isnan({spelled[name]})"] = sum(
+                bars["rows"][at:]
+            )
             counts[f"{spelled[name]} IS NULL"] = bars["nulls"]
     for where, wanted in (
         ("row_idx % 5 > 0", counts),
@@ -80,7 +82,11 @@ def test_each_bar_counts_the_rows_of_its_condition(cat):
         ("web", "it's", "", 67),
         ("web", "%", "", 0),
         ("talks", 'say "hi', "", 1),
-        ("talks", "oslo", "", 1),
+        ("web", "à  me@", "", 20),
+        ("web", "e.a", "text", 0),
+        ("talks", "TROMSØ", "", 1),
+        ("talks", '"city": "tromsø"', "", 1),
+        ("talks", "it cold", "", 1),
         ("talks", "content", "", 0),
         ("*", "two.", "captions", 1),
     ],
@@ -200,7 +206,7 @@ def test_a_saved_selection_can_be_packed_and_may_name_tags_and_splits(cat):
         for id in ids_of(running.ok("rows", size=2)):
             (tag,) = running.ok("tag", id=str(id), tag=" keep ", is_on=True)["tags"]
         assert "one line" in running.ask("tag", id=str(id), tag="a\nb", is_on=True)["error"]
-        running.ok("save", name="m", where=f"{tag['sql']} AND split IS NOT NULL")
+        running.ok("save", name="m", where=f"{tag['only']} AND split IS NOT NULL")
     (batch,) = loaders.Loader(
         loaders.ManifestDataset("m.manifest"), 1, batching=loaders.Pack("tokens", 10)
     )

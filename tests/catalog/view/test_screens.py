@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 from tests.catalog.view.conftest import MARKUP
-from tests.support import column, run, write_jsonl
+from tests.support import column, run, write_jsonl, write_parquet
 from tests.support.viewer import chromium, tab, viewer
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -181,7 +181,7 @@ def test_a_chat_has_turns_calls_and_its_trained_tokens(browser, served):
         )
         expect(page.locator(".whole .tokens .trained")).to_have_text(["hi é<end>"])
         page.keyboard.press("ArrowRight")
-        expect(page.locator(".whole .call")).to_have_text('weather({ "city": "Oslo" })')
+        expect(page.locator(".whole .call")).to_have_text('weather({ "city": "Tromsø" })')
         page.keyboard.press("Escape")
         expect(page.get_by_label("Sample")).to_have_count(0)
 
@@ -262,8 +262,28 @@ def test_keys_move_and_tag_while_others_write_and_tags_last(browser, cat):
     tagged = "SELECT n FROM samples JOIN sample_tags USING (sample_key) ORDER BY n"
     assert column(cat, tagged) == [59, 60]
     with viewer() as second, tab(browser, second.address, bypass_csp=True) as page:
-        page.get_by_label("Tags").get_by_role("button").click()
+        page.get_by_label("Tags").get_by_role("button", name="only").click()
         expect(numbers(page)).to_have_text(["59", "60"])
         expect(page.locator(".badge.tag")).to_have_text([MARKUP] * 2)
+        page.get_by_role("button", name="without").click()
+        expect(page.locator(".totals")).to_contain_text("60 rows")
         page.get_by_role("link", name="Step").click()
         expect(page.locator(".empty")).to_contain_text("--state")
+
+
+def test_keys_that_come_before_their_row_tag_that_row_and_a_cut_drops_nan(browser, cat):
+    scores = [float("nan") if n % 10 == 9 else n / 70 for n in range(70)]
+    write_parquet("notes/0.parquet", {"n": range(70), "score": scores})
+    cat.build("notes")
+    with viewer() as running, tab(browser, running.address) as page:
+        page.get_by_label("Open this row").nth(56).click()
+        page.keyboard.type("jtjunk1\nj1jj1j11")
+        expect(page.locator(".whole dt:text-is('n') + dd")).to_have_text("61")
+        expect(page.locator("[aria-busy=true]")).to_have_count(0)
+        tagged = "SELECT n || tag FROM samples JOIN sample_tags USING (sample_key) ORDER BY n"
+        assert column(cat, tagged) == ["57junk1", "58junk1", "60junk1"]
+
+        page.goto(running.at(cut="score", edge="0.5"))
+        expect(page.locator(".remaining")).to_contain_text("31 rows")
+        page.get_by_role("button", name="Filter by").click()
+        expect(page.locator(".totals")).to_contain_text("31 rows")
