@@ -9,7 +9,6 @@ import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from loaders import settings, storage
 from loaders.errors import ShardcatError, raise_if_machine, reason
@@ -52,6 +52,18 @@ class _Streams(io.RawIOBase):
                 return len(data)
 
 
+class _ShortReads(io.RawIOBase):
+    """isal asks for 512 KiB at once. A look at the first lines would then fetch all that, and the
+    limit on expansion would count it as unpacked."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._file.readinto(memoryview(buffer)[: 1 << 16])
+        return count
+
+
 @dataclass(frozen=True)
 class Codec:
     suffixes: tuple[str, ...]
@@ -65,7 +77,7 @@ _CODECS = (
     Codec(
         (".gz",),
         rb"\x1f\x8b\x08",
-        lambda file: gzip.GzipFile(fileobj=file),
+        lambda file: igzip.IGzipFile(mode="rb", fileobj=_ShortReads(file)),
         lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
     ),
     Codec(
@@ -88,6 +100,8 @@ _CODECS = (
     ),
 )
 _SUFFIXES = tuple(suffix for codec in _CODECS for suffix in codec.suffixes)
+# isal raises OverflowError for a header that does not end.
+_DAMAGE = (EOFError, OSError, OverflowError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
 
 
 def split_name(path: str) -> tuple[str, str]:
@@ -131,7 +145,7 @@ class _Checked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             count: int = self._stream.readinto(buffer)
-        except (EOFError, OSError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
+        except _DAMAGE as error:
             if getattr(error, "errno", None):
                 raise
             raise_if_machine(error, self._path)

@@ -11,7 +11,6 @@ import struct
 import tempfile
 import threading
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -19,6 +18,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 import xxhash
+from isal import isal_zlib
 
 from loaders import settings
 from loaders.errors import RowError, reason
@@ -76,7 +76,7 @@ class Member:
         start = self._header_size(found)
         body = memoryview(found)[start : start + packed]
         content = bytes(body) if self.is_stored else _Inflater(self.path).unpack(body, size + 1)
-        self._check_sum(len(content), zlib.crc32(content))
+        self._check_sum(len(content), isal_zlib.crc32(content))
         return content
 
     def ranges(self) -> Get:
@@ -91,7 +91,7 @@ class Member:
 
         def add(content: memoryview) -> None:
             nonlocal crc
-            crc = zlib.crc32(content, crc)
+            crc = isal_zlib.crc32(content, crc)
 
         def note(start: int, content: bytes) -> bytes:
             seen.note(start, content)
@@ -195,12 +195,12 @@ def _damaged(path: str, why: str) -> RowError:
 
 class _Inflater:
     def __init__(self, path: str) -> None:
-        self._path, self.stream = path, zlib.decompressobj(-zlib.MAX_WBITS)
+        self._path, self.stream = path, isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
 
     def unpack(self, packed: bytes | memoryview, most: int) -> bytes:
         try:
             return self.stream.decompress(packed, most)
-        except zlib.error as error:
+        except isal_zlib.error as error:
             raise _damaged(self._path, reason(error)) from None
 
 

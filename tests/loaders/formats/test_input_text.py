@@ -66,6 +66,7 @@ def test_jsonl_in_any_dress_gives_the_rows_of_json_loads(cat):
         "array.json": json.dumps(rows),
         "indented.json": json.dumps(rows, indent=2),
         "frames.jsonl.gz": gzip.compress(one) + gzip.compress(two),
+        "padded.jsonl.gz": gzip.compress(one) + bytes(100_000) + gzip.compress(two) + bytes(9),
         "frames.jsonl.zst": skippable + zstd.compress(one) + zstd.compress(two),
         "frames.jsonl.bz2": bz2.compress(one) + bz2.compress(two),
         "frames.jsonl.xz": lzma.compress(one) + lzma.compress(two),
@@ -103,6 +104,11 @@ def test_damaged_json_is_refused(cat):
         cases[f"half.jsonl.{suffix}"] = packed[: len(packed) // 2], "cut short"
         cases[f"second.jsonl.{suffix}"] = packed + packed[: len(packed) // 2], "cut short"
         cases[f"spoilt.jsonl.{suffix}"] = packed + b"?" + packed[1:], "damaged"
+    packed = gzip.compress(lines)
+    cases["sum.jsonl.gz"] = packed[:-8] + bytes(4) + packed[-4:], "damaged"
+    cases["block.jsonl.gz"] = packed[:10] + b"\xff" + packed[11:], "damaged"
+    cases["junk.jsonl.gz"] = packed + bytes(9) + b"?", "damaged"
+    cases["name.jsonl.gz"] = packed[:3] + b"\x08" + packed[4:10] + b"n" * (1 << 20), "damaged"
     assert_refused(cat, cases)
 
 
