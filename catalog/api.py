@@ -1,7 +1,10 @@
 """The `Catalog` class: one method per command, with the same option names.
 
 A method that takes `**options` gets its keywords from a dataclass, as `catalog.options` explains.
+Each command's code is reached through `catalog.work`, which imports it on first use.
 """
+
+from __future__ import annotations
 
 import operator
 import os
@@ -13,42 +16,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import pyarrow as pa
 
-from catalog.annotate.dedup.run import DedupReport, DedupRequest, dedup
-from catalog.annotate.drop import DropReport, drop_annotation
-from catalog.annotate.outdated import check_annotations
-from catalog.annotate.request import AnnotateRequest, run_request
-from catalog.annotate.run import AnnotateReport
-from catalog.annotate.update import Update
-from catalog.build.commit import remove_dataset
-from catalog.build.request import Request
-from catalog.build.run import BuildReport, build
-from catalog.build.targets import Target, unbraced
+from catalog import work
 from catalog.db import records
 from catalog.db.connection import Connection, open_catalog
 from catalog.db.locks import CatalogFile
 from catalog.db.records import Dataset
-from catalog.db.shell import run_shell
-from catalog.export.request import ExportRequest
-from catalog.inspect.cache import cache_command
-from catalog.inspect.trace import TraceRequest, trace
-from catalog.inspect.verify import VerifyReport, verify, verify_manifest
-from catalog.options import Names, Parallel, PathLike, keywords_of, name_list
-from catalog.query.attach import attach_all
-from catalog.query.expect import expect_dataset, expect_file, expect_manifest
-from catalog.query.payload import calls_payload, payloads
-from catalog.query.recipe import Recipe, catalog_steps
-from catalog.query.request import ManifestRequest
-from catalog.query.reuse import reusing
-from catalog.query.run import Query, as_text, explained, run_query, to_table
-from catalog.query.runs import State
-from catalog.query.to_manifest import ManifestReport, query_to_manifest, report_of, this_command
-from catalog.select.mix import MixReport, mix, mix_report_of
-from catalog.select.remaining import RemainingReport, RemainingRequest, remaining
-from catalog.select.report import SelectReport, logged, select_report_of
-from catalog.select.request import MixRequest, Selection
-from catalog.select.run import as_words, prepare, select, selection_script
-from catalog.select.script import read_by
-from catalog.select.source import Source
+from catalog.options import Names, Parallel, PathLike, lazy_keywords_of, name_list
 from loaders.errors import UsageError
 from loaders.manifest.file import Manifest
 from loaders.manifest.header import Origin
@@ -56,8 +29,6 @@ from loaders.storage import paths as urls
 
 if TYPE_CHECKING:
     import sqlalchemy
-
-    from catalog.export.run import ExportReport
 
 
 class Catalog:
@@ -90,78 +61,76 @@ class Catalog:
         return f"Catalog({str(self.path)!r})"
 
     @property
-    def samples(self) -> "sqlalchemy.Table":
+    def samples(self) -> sqlalchemy.Table:
         """The view `samples` as a SQLAlchemy table, for building selects."""
-        from catalog.query.alchemy import reflect
-
         with open_catalog(self._db) as connection:
-            table = reflect(connection, "samples")
+            table = work.reflect(connection, "samples")
         # Selects join distinct Table objects, so the same one is kept while its columns last.
         kept: sqlalchemy.Table | None = getattr(self, "_samples", None)
         if kept is None or repr(kept) != repr(table):
             self._samples = kept = table
         return kept
 
-    @keywords_of(Request)
-    def build(self, *paths: PathLike | Sequence[PathLike], **options: Any) -> BuildReport:
+    @lazy_keywords_of(lambda: work.Request)
+    def build(self, *paths: PathLike | Sequence[PathLike], **options: Any) -> work.BuildReport:
         """Index files, folders or globs as the dataset `name`, or bring that dataset up to date."""
         flat = [
             p for path in paths for p in ([path] if isinstance(path, str | os.PathLike) else path)
         ]
-        targets = [Target.parse(one) for path in flat for one in unbraced(path)]
-        request = Request.parse(paths=targets, **options)
-        return build(self._db, request)
+        targets = [work.Target.parse(one) for path in flat for one in work.unbraced(path)]
+        request = work.Request.parse(paths=targets, **options)
+        return work.build(self._db, request)
 
-    @keywords_of(AnnotateRequest)
-    def annotate(self, dataset: str, **options: Any) -> AnnotateReport:
+    @lazy_keywords_of(lambda: work.AnnotateRequest)
+    def annotate(self, dataset: str, **options: Any) -> work.AnnotateReport:
         """Add columns to a dataset, computing them for the shards that lack them.
 
         `function` may be any callable that maps a RecordBatch to a dict of columns. A class is made
         once in each worker. With nothing to compute named, all the dataset's annotations are
         brought up to date, except those that a Python object made.
         """
-        request = AnnotateRequest.parse(dataset=dataset, **options)
-        return run_request(self._db, request)
+        request = work.AnnotateRequest.parse(dataset=dataset, **options)
+        return work.run_request(self._db, request)
 
-    @keywords_of(DedupRequest)
-    def dedup(self, *datasets: Names, **options: Any) -> DedupReport:
+    @lazy_keywords_of(lambda: work.DedupRequest)
+    def dedup(self, *datasets: Names, **options: Any) -> work.DedupReport:
         """Give every row of these datasets a `dup_group` and a `dup_size`.
 
         `threshold` is a Jaccard similarity for text, by default 0.8, and a cosine for embeddings.
         """
         names = [name for some in datasets for name in name_list(some)]
-        request = DedupRequest.parse(datasets=names, **options)
-        report = dedup(self._db, request, request.workers)
+        request = work.DedupRequest.parse(datasets=names, **options)
+        report = work.dedup(self._db, request, request.workers)
         for name in sorted(set(names)):
-            Update(self._db, name, request.workers).after(
-                request.as_ or "dup", AnnotateReport(name)
+            work.Update(self._db, name, request.workers).after(
+                request.as_ or "dup", work.AnnotateReport(name)
             )
         return report
 
     def drop(
         self, dataset: str, *, annotation: str | None = None, purge: bool = False
-    ) -> DropReport | None:
+    ) -> work.DropReport | None:
         """Forget a dataset, or only one `annotation` of it. No file is deleted without `purge`.
 
         `purge` keeps the dataset, and deletes the files of its dropped annotations and of old
         versions. Manifests that read those stop loading. Forgetting a dataset gives no report.
         """
         if annotation is None and not purge:
-            remove_dataset(self._db, dataset)
+            work.remove_dataset(self._db, dataset)
             return None
-        return drop_annotation(self._db, dataset, annotation, purge)
+        return work.drop_annotation(self._db, dataset, annotation, purge)
 
-    @keywords_of(Parallel)
+    @lazy_keywords_of(lambda: Parallel)
     def verify(
         self, manifest: PathLike | None = None, *, deep: bool = False, **options: Any
-    ) -> VerifyReport:
+    ) -> work.VerifyReport:
         """Check the files of the catalog, or of a manifest. `deep` also decodes every row."""
         workers = Parallel.parse(**options).workers
         if manifest is not None:
-            return verify_manifest(manifest, deep, workers)
+            return work.verify_manifest(manifest, deep, workers)
         with self._session(None) as (connection, datasets):
             shards = records.load_shards(connection, datasets)
-        return verify([(shard, None) for shard in shards], deep, workers)
+        return work.verify([(shard, None) for shard in shards], deep, workers)
 
     def expect(
         self,
@@ -175,139 +144,145 @@ class Catalog:
         if [dataset, file, manifest].count(None) != 2:
             raise UsageError("Give one of --dataset, --file and --manifest.")
         if dataset is not None:
-            expect_dataset(self._db, dataset, digest)
+            work.expect_dataset(self._db, dataset, digest)
         if file is not None:
-            expect_file(urls.absolute(file), digest)
+            work.expect_file(urls.absolute(file), digest)
         if manifest is not None:
-            expect_manifest(urls.absolute(manifest), digest)
+            work.expect_manifest(urls.absolute(manifest), digest)
 
     def cache(
         self, action: str, manifest: PathLike | None = None, *, columns: Names | None = None
     ) -> dict[str, Any]:
         """`warm` this machine's cache for a manifest, or `clear` it. All give its `status`."""
-        return cache_command(action, manifest, None if columns is None else name_list(columns))
+        return work.cache_command(action, manifest, None if columns is None else name_list(columns))
 
-    def query(self, sql: Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
+    def query(self, sql: work.Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
         """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""
         with (
-            self._session(with_, text := as_text(sql)) as (connection, datasets),
-            explained(datasets),
+            self._session(with_, text := work.as_text(sql)) as (connection, datasets),
+            work.explained(datasets),
         ):
-            return to_table(run_query(connection, text, datasets))
+            return work.to_table(work.run_query(connection, text, datasets))
 
-    @keywords_of(ManifestRequest)
-    def manifest(self, sql: Query, output: PathLike, **options: Any) -> ManifestReport:
+    @lazy_keywords_of(lambda: work.ManifestRequest)
+    def manifest(self, sql: work.Query, output: PathLike, **options: Any) -> work.ManifestReport:
         """Write the samples that a query selects, as `catalog query -o` does.
 
         The query's other columns come along in each row. `reuse` keeps an output that the same
         call made from the same inputs.
         """
-        request = ManifestRequest.parse(sql=(text := as_text(sql)), **options)
+        request = work.ManifestRequest.parse(sql=(text := work.as_text(sql)), **options)
         command = request.command()
 
-        def write(inputs: str) -> ManifestReport:
+        def write(inputs: str) -> work.ManifestReport:
             with self._session(request.with_, text, wait=request.reuse) as (connection, datasets):
                 if not request.allow_incomplete:
-                    check_annotations(connection, self._db, datasets, text)
-                words = request.words(recipe := Recipe(output))
+                    self._check_annotations(connection, datasets, text)
+                words = request.words(recipe := work.Recipe(output))
                 origin = self._origin(connection, datasets, recipe, words, command.sql, inputs)
                 origin = replace(origin, sql=text)
-                return query_to_manifest(connection, datasets, text, output, origin, request.ref)
+                return work.query_to_manifest(
+                    connection, datasets, text, output, origin, request.ref
+                )
 
-        return reusing(self._db, output, command, write, report_of) if request.reuse else write("")
+        if request.reuse:
+            return work.reusing(self._db, output, command, write, work.report_of)
+        return write("")
 
     @overload
-    def select(self, output: PathLike, **options: Any) -> SelectReport: ...
+    def select(self, output: PathLike, **options: Any) -> work.SelectReport: ...
     @overload
     def select(self, *, print_sql: Literal[True], **options: Any) -> str: ...
-    @keywords_of(Selection)
-    def select(self, output: PathLike | None = None, **options: Any) -> SelectReport | str:
+    @lazy_keywords_of(lambda: work.Selection)
+    def select(self, output: PathLike | None = None, **options: Any) -> work.SelectReport | str:
         """Write the best rows of each domain, up to a budget, or with `print_sql` give the SQL.
 
         Validation and test rows are left out, unless `from_`, `where` or `per` names `split`.
         A domain that has less than its budget is refused until `shortfall` is given. `weights` is a
         file or a dict, with tuples as keys if `per` has several columns. `after` is as for `mix`.
         """
-        request = Selection.parse(**options)
+        request = work.Selection.parse(**options)
         if request.print_sql == (output is not None):
             raise UsageError("Give either the manifest's path or print_sql=True.")
         command = request.command()
 
         def prepared(
             connection: Connection, datasets: dict[str, Dataset]
-        ) -> tuple[Selection, Source]:
-            settled, rows_of = prepare(connection, datasets, request)
+        ) -> tuple[work.Selection, work.Source]:
+            settled, rows_of = work.prepare(connection, datasets, request)
             if not request.allow_incomplete:
-                check_annotations(
-                    connection, self._db, datasets, read_by(settled, rows_of, datasets)
+                self._check_annotations(
+                    connection, datasets, work.read_by(settled, rows_of, datasets)
                 )
             return settled, rows_of
 
         if output is None:
             with self._session(request.with_) as (connection, datasets):
-                if calls_payload(connection, command.sql):
+                if work.calls_payload(connection, command.sql):
                     raise UsageError("The stock shell has no payload(). Leave out --print-sql.")
-                return selection_script(connection, datasets, *prepared(connection, datasets))
+                return work.selection_script(connection, datasets, *prepared(connection, datasets))
 
-        def write(inputs: str) -> SelectReport:
+        def write(inputs: str) -> work.SelectReport:
             with self._session(request.with_, command.sql, wait=request.reuse) as (
                 connection,
                 datasets,
             ):
                 settled, rows_of = prepared(connection, datasets)
-                words = as_words(settled, rows_of, recipe := Recipe(output))
+                words = work.as_words(settled, rows_of, recipe := work.Recipe(output))
                 origin = self._origin(connection, datasets, recipe, words, command.sql, inputs)
-                return select(connection, datasets, settled, rows_of, output, origin)
+                return work.select(connection, datasets, settled, rows_of, output, origin)
 
         if request.reuse:
-            return logged(reusing(self._db, output, command, write, select_report_of))
-        return logged(write(""))
+            return work.logged(
+                work.reusing(self._db, output, command, write, work.select_report_of)
+            )
+        return work.logged(write(""))
 
-    @keywords_of(MixRequest)
+    @lazy_keywords_of(lambda: work.MixRequest)
     def mix(
         self,
         manifests: Mapping[Any, float | str] | Sequence[tuple[PathLike, float | str]],
         output: PathLike,
         **options: Any,
-    ) -> MixReport:
+    ) -> work.MixReport:
         """Interleave manifests, given as {path: weight}. Short ones repeat.
 
         With no `size` it ends with the longest, and refuses to go through another over 4 times.
         `after` is {manifest: state} for earlier runs. The rows that they saw least come first.
         """
         pairs = list(manifests.items() if isinstance(manifests, Mapping) else manifests)
-        request = MixRequest.parse(components=pairs, **options)
+        request = work.MixRequest.parse(components=pairs, **options)
 
-        def write(inputs: str) -> MixReport:
+        def write(inputs: str) -> work.MixReport:
             with self._session(None, wait=request.reuse) as (connection, datasets):
-                words = request.words(recipe := Recipe(output))
+                words = request.words(recipe := work.Recipe(output))
                 origin = self._origin(connection, datasets, recipe, words, "", inputs)
-                return mix(connection, datasets, request, output, origin)
+                return work.mix(connection, datasets, request, output, origin)
 
         if request.reuse:
-            return reusing(self._db, output, request.command(), write, mix_report_of)
+            return work.reusing(self._db, output, request.command(), write, work.mix_report_of)
         return write("")
 
-    @keywords_of(RemainingRequest)
+    @lazy_keywords_of(lambda: work.RemainingRequest)
     def remaining(
-        self, manifest: PathLike, state: State, output: PathLike, **options: Any
-    ) -> RemainingReport:
+        self, manifest: PathLike, state: work.State, output: PathLike, **options: Any
+    ) -> work.RemainingReport:
         """Write the rows that the saved epoch has yet to give, and to `seen` those it has given.
 
         `state` is as for `trace`. It needs no catalog.
         """
-        return remaining(RemainingRequest.parse(manifest=manifest, state=state, **options), output)
+        return work.remaining(
+            work.RemainingRequest.parse(manifest=manifest, state=state, **options), output
+        )
 
-    @keywords_of(ExportRequest)
-    def export(self, manifest: PathLike, folder: PathLike, **options: Any) -> "ExportReport":
+    @lazy_keywords_of(lambda: work.ExportRequest)
+    def export(self, manifest: PathLike, folder: PathLike, **options: Any) -> work.ExportReport:
         """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog.
 
         `parts` is the flag --part.
         """
-        from catalog.export.run import export
-
-        request = ExportRequest.parse(**options)
-        return export(
+        request = work.ExportRequest.parse(**options)
+        return work.export(
             Manifest(manifest),
             urls.absolute(folder),
             request.as_,
@@ -319,21 +294,15 @@ class Catalog:
 
     def show(self, manifest: PathLike | None = None) -> dict[str, Any]:
         """What the catalog holds, or a manifest, as `catalog show --json` prints it."""
-        from catalog.inspect.listing import workspace
-        from catalog.inspect.show import describe_catalog, describe_manifest
-
         if manifest is None:
-            return describe_catalog(self._db)
-        with workspace(self._db) as space:
-            return describe_manifest(space, Manifest(manifest))
+            return work.describe_catalog(self._db)
+        with work.workspace(self._db) as space:
+            return work.describe_manifest(space, Manifest(manifest))
 
     def diff(self, a: PathLike, b: PathLike) -> dict[str, Any]:
         """The rows added, removed and shared from `a` to `b`, as `catalog diff --json` prints."""
-        from catalog.inspect.diff import diff
-        from catalog.inspect.listing import workspace
-
-        with workspace(self._db) as space:
-            return diff(space, Manifest(a), Manifest(b))
+        with work.workspace(self._db) as space:
+            return work.diff(space, Manifest(a), Manifest(b))
 
     def report(
         self,
@@ -345,38 +314,43 @@ class Catalog:
         in_order: bool = False,
     ) -> None:
         """Write one HTML page on the catalog, or on a manifest beside its corpus."""
-        from catalog.report.page import write_report
-
         opened = None if manifest is None else Manifest(manifest)
         draw = None if in_order else operator.index(seed)
-        write_report(self._db, opened, urls.absolute(output), gallery, draw)
+        work.write_report(self._db, opened, urls.absolute(output), gallery, draw)
 
-    @keywords_of(TraceRequest)
-    def trace(self, manifest: PathLike, state: State, **options: Any) -> list[dict[str, Any]]:
+    @lazy_keywords_of(lambda: work.TraceRequest)
+    def trace(self, manifest: PathLike, state: work.State, **options: Any) -> list[dict[str, Any]]:
         """The rows of a `step`, or each time that a `sample` comes. It needs no catalog.
 
         `state` is a loader's `state_dict()`, a JSON file of it, or a Trainer's or Lightning's
         checkpoint.
         """
-        return trace(Manifest(manifest), TraceRequest.parse(state=state, **options))
+        return work.trace(Manifest(manifest), work.TraceRequest.parse(state=state, **options))
 
     def shell(self, *arguments: str, read_only: bool = False) -> int:
         """Run the DuckDB shell on the catalog, and return its exit status."""
-        return run_shell(self._db, read_only, arguments)
+        return work.run_shell(self._db, read_only, arguments)
+
+    def _check_annotations(
+        self, connection: Connection, datasets: dict[str, Dataset], sql: str
+    ) -> None:
+        """With nothing to check, the annotators are not imported."""
+        if any(each.annotations or work.remote_payload(each) for each in datasets.values()):
+            work.check_annotations(connection, self._db, datasets, sql)
 
     def _origin(
         self,
         connection: Connection,
         datasets: dict[str, Dataset],
-        recipe: Recipe,
+        recipe: work.Recipe,
         words: list[str],
         sql: str,
         inputs: str,
     ) -> Origin:
         """How a manifest came about. `sql` is all that the user wrote, and `inputs` the digest."""
-        before = catalog_steps(connection, self._db, datasets, sql, recipe.datasets)
+        before = work.catalog_steps(connection, self._db, datasets, sql, recipe.datasets)
         steps = recipe.steps(before, [*words, "-o"])
-        return Origin(this_command(), "", recipe=steps, inputs=inputs)
+        return Origin(work.this_command(), "", recipe=steps, inputs=inputs)
 
     @contextmanager
     def _session(
@@ -384,7 +358,7 @@ class Catalog:
     ) -> Iterator[tuple[Connection, dict[str, Dataset]]]:
         with open_catalog(self._db.waiting(wait)) as connection:
             datasets = records.load_datasets(connection, self._db)
-            with explained(datasets):
-                attach_all(connection, with_)
-            with payloads(connection, datasets, sql):
+            with work.explained(datasets):
+                work.attach_all(connection, with_)
+            with work.payloads(connection, datasets, sql):
                 yield connection, datasets

@@ -14,7 +14,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, Field, dataclass, fields, replace
-from functools import wraps
+from functools import cache, wraps
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, cast
 
 from catalog.jobs.cluster import Cluster, cluster_or_workers
@@ -130,7 +130,7 @@ def keywords_of(command: type[CommandOptions]) -> Callable[[Method], Method]:
     """Show a method's `**options` as the command's keywords, and refuse any others."""
 
     def decorate(method: Method) -> Method:
-        declared = inspect.signature(method)
+        declared = inspect.signature(method, eval_str=True)
         named = [p for p in declared.parameters.values() if p.kind is not p.VAR_KEYWORD]
         added = [_parameter(o) for o in command.options() if o.keyword not in declared.parameters]
         signature = declared.replace(parameters=[*named, *added])
@@ -147,6 +147,21 @@ def keywords_of(command: type[CommandOptions]) -> Callable[[Method], Method]:
         return cast(Method, checked)
 
     return decorate
+
+
+def lazy_keywords_of(command: Callable[[], type[CommandOptions]]) -> Callable[[Method], Method]:
+    """As `keywords_of`, but `command` is asked for the dataclass when the method is first used."""
+    return lambda method: cast(Method, _LazyMethod(lambda: keywords_of(command())(method)))
+
+
+class _LazyMethod:
+    """Stands in a class for a method, which it makes when that is first looked up."""
+
+    def __init__(self, make: Callable[[], Callable[..., Any]]) -> None:
+        self._made = cache(make)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._made().__get__(instance, owner)
 
 
 def _parameter(option: Option) -> inspect.Parameter:

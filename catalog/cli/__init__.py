@@ -8,10 +8,13 @@ from typing import Any
 
 import click
 
-from catalog.cli import annotate, build, demo, expect, export, inspect, query, select, show, view
+from catalog.cli import table
 from catalog.cli.terminal import printable
 from catalog.jobs.imports import without_pandas
 from loaders.errors import ShardcatError, UsageError
+
+_RUN_USERS_CODE = ("annotate", "dedup", "demo")
+"""It may need pandas. `dedup` repeats the annotations that read its groups."""
 
 
 class _Commands(click.Group):
@@ -30,13 +33,21 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        click.Group.format_commands(_Commands(commands=table.outline()), ctx, formatter)
+
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
-@click.group("catalog", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    "catalog",
+    cls=_Commands,
+    commands=table.Commands(),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="shardcat")
 def commands() -> None:
     """Index training shards where they lie, and choose their rows with SQL.
@@ -49,18 +60,14 @@ def commands() -> None:
     logging.getLogger("shardcat").handlers = [_Warnings()]
 
 
-for _command in (
-    *(demo.demo, build.build, annotate.annotate, annotate.dedup, query.query),
-    *(select.select, select.mix, select.remaining, export.export),
-    *(show.show, view.view, inspect.report, inspect.diff, inspect.trace),
-    *(inspect.verify, expect.expect, inspect.cache, query.shell, build.drop),
-):
-    commands.add_command(_command)
-
-
 def main() -> None:
     sys.argv[0] = "catalog"  # Manifests record the command, whichever launcher ran it.
-    if not {"annotate", "demo"} & set(sys.argv[1:2]):
+    name = "".join(sys.argv[1:2])
+    if name not in _RUN_USERS_CODE:
         without_pandas()
-    gc.freeze()  # What is imported stays to the end, and looking it over again slows the exit.
+    # What is imported stays to the end. Looking it over for garbage slows the start and the exit.
+    gc.disable()
+    commands.commands.get(name)
+    gc.freeze()
+    gc.enable()
     commands(prog_name="catalog")

@@ -1,54 +1,22 @@
-"""`catalog show`: what a catalog or a manifest holds, as JSON values."""
+"""`catalog show MANIFEST`: what a manifest holds, as JSON values."""
 
 from typing import Any
 
 import numpy as np
 
-from catalog.db import records, views
-from catalog.db.connection import Connection, open_catalog
-from catalog.db.locks import CatalogFile
-from catalog.db.sqltext import sql_type
+from catalog.db.connection import Connection
 from catalog.inspect.breakdown import amounts, breakdown, mixture_of
 from catalog.inspect.listing import Listing, Workspace, facets_of
 from catalog.inspect.verify import manifest_tasks
 from catalog.query.recipe import recipe_of
 from loaders.errors import ShardcatError, raise_if_machine
 from loaders.manifest.file import Manifest
-from loaders.manifest.header import INFERRED
 from loaders.read.manifest_reader import ManifestReader
 from loaders.read.options import ReadOptions
 from loaders.read.scan import Shard
 from loaders.threads import ordered_map
 
 _CHECKS_AT_ONCE = 16  # On a network, each is a round trip.
-
-
-def describe_catalog(db: CatalogFile) -> dict[str, Any]:
-    with open_catalog(db) as connection:
-        datasets = records.load_datasets(connection, db)
-        totals = connection.sql("SELECT * EXCLUDE (dataset) FROM datasets").to_arrow_table()
-        formats = connection.sql("SELECT dataset, list(DISTINCT format) FROM shards GROUP BY 1")
-        bad = connection.sql("SELECT dataset, count(*) FROM bad_shards GROUP BY 1")
-        formats_of, bad_of = dict(formats.fetchall()), dict(bad.fetchall())
-    described = []
-    for row in totals.to_pylist():
-        dataset = datasets[row["name"]]
-        shown = views.visible(dataset)
-        columns = [
-            {
-                "name": column.name,
-                "sql_name": column.sql_name if column in shown else column.name,
-                "type": column.kind or sql_type(column.type),
-                "payload": bool(column.payload),
-                "from": "path" if column.part == INFERRED else column.part or None,
-            }
-            for column in dataset.all_columns
-        ]
-        row["root"] = dataset.roots[dataset.name].path
-        row["formats"] = sorted(formats_of.get(dataset.name, []))
-        described.append(row | {"bad_shards": bad_of.get(dataset.name, 0), "columns": columns})
-    rows = sum(dataset["rows"] for dataset in described)
-    return {"catalog": str(db), "rows": rows, "datasets": described}
 
 
 def describe_manifest(space: Workspace, manifest: Manifest) -> dict[str, Any]:

@@ -87,11 +87,11 @@ def _methods(class_: type) -> Iterator[str]:
     """The methods that users call. Those of a dataclass, and overrides, are for the library."""
     if dataclasses.is_dataclass(class_):
         return
-    for name, member in vars(class_).items():
+    for name in vars(class_):
         is_override = any(hasattr(base, name) for base in class_.__bases__)
         if name.startswith("_") or is_override or name in _NOT_FOR_USERS:
             continue
-        if isinstance(member, property):
+        if isinstance(member := getattr(class_, name), property):
             yield from (f"#### {class_.__name__}.{name}", _prose(member.__doc__))
         elif inspect.isfunction(member):
             yield f"#### {class_.__name__}.{name}"

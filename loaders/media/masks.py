@@ -6,14 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from PIL import Image, ImageOps
-
 from loaders.arrays.columns import Column
 from loaders.errors import UsageError
 from loaders.media.codec import Codec, Job
 from loaders.media.image.options import Size
-from loaders.media.image.picture import Picture, opened
-from loaders.media.pillow import as_array, decoded
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _MASK = re.compile(
@@ -54,6 +50,12 @@ class Masks(Codec):
         return list(map(self.mask, job.contents, job.leaders))
 
     def mask(self, content: bytes, photo: bytes | None) -> Any:
+        # Here, as a build asks only about names, and Pillow is slow to import.
+        from PIL import Image, ImageOps
+
+        from loaders.media.image.picture import Picture, opened
+        from loaders.media.pillow import as_array, decoded
+
         turn = None
         if photo is not None and (leader := opened(photo, True)).is_turned:
             (picture := Picture(content, True)).turn_with(leader)

@@ -1,4 +1,4 @@
-"""Training never loads the database, and a query never waits for torch."""
+"""Training never loads the database, and a command waits for no other's imports."""
 
 from tests.support import EVERYTHING, run_python, write_parquet
 
@@ -12,6 +12,14 @@ for module in pkgutil.walk_packages(loaders.__path__, "loaders."):
 [batch] = loaders.Loader(loaders.ManifestDataset("m"), 2)
 assert batch["n"].tolist() == [1, 2]
 print(*sys.modules)
+"""
+
+RUN_A_COMMAND = """
+import atexit, sys
+from catalog.cli import main
+
+atexit.register(lambda: print(*sys.modules))
+main()
 """
 
 
@@ -30,11 +38,12 @@ def test_loaders_imports_no_database_code(cat):
     assert not imported & {"catalog", "duckdb", "_duckdb", "sqlalchemy"}
 
 
-def test_query_imports_neither_torch_nor_sqlalchemy(cat, numbers):
-    for options in ["-o", "m"], []:
-        outcome = run_python("-X", "importtime", "-m", "catalog", "query", EVERYTHING, *options)
-        imported = packages(line.rpartition("|")[2] for line in outcome.stderr.splitlines())
+def test_commands_import_only_what_they_need():
+    write_parquet("data/s.parquet", {"n": [1, 2]})
+    heavy = {"torch", "sqlalchemy", "pandas", "PIL", "jinja2", "matplotlib", "catalog.annotate"}
 
-        assert outcome.ok()
+    for words in ["build", "data"], ["query", EVERYTHING], ["query", EVERYTHING, "-o", "m"]:
+        imported = set(run_python("-c", RUN_A_COMMAND, *words).ok().split())
         assert "duckdb" in imported
-        assert not imported & {"torch", "sqlalchemy"}
+        assert not imported & heavy, words
+    assert not {"numpy", "duckdb"} & set(run_python("-c", RUN_A_COMMAND, "--help").ok().split())

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from catalog import Catalog, ShardcatError
-from catalog.cli import commands
+from catalog.cli import commands, table
 from catalog.cli.options import flags_of
 from catalog.options import (
     COLUMNS,
@@ -120,3 +120,8 @@ def test_recipes_keep_the_words_that_earlier_releases_stored(cat, numbers):
         "--with t=t.csv"
     )
     assert last_words(mixed) == "mix a=1 b=0.5 --unit rows --size 0.01k --seed 0"
+
+
+def test_the_list_of_commands_has_the_first_line_of_each_help():
+    listed = {command.name: command.help for command in table.outline()}
+    assert listed == {c.name: c.help.splitlines()[0] for c in commands.commands.values()}

@@ -108,7 +108,7 @@ def test_recipe_that_relied_on_the_defaults_of_an_earlier_release_runs(cat, numb
         return [*words, "--temperature", "2.0", "--normalize"]
 
     with monkeypatch.context() as patch:
-        patch.setattr("catalog.api.as_words", as_stored_then)
+        patch.setattr("catalog.select.run.as_words", as_stored_then)
         weights = {True: 1, False: 1}
         cat.select("old", rows=6, per="n < 1", weights=weights, shortfall="redistribute")
 
