@@ -4,8 +4,6 @@ A method that takes `**options` gets its keywords from a dataclass, as `catalog.
 Each command's code is reached through `catalog.work`, which imports it on first use.
 """
 
-from __future__ import annotations
-
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,7 +59,7 @@ class Catalog:
         return f"Catalog({str(self.path)!r})"
 
     @property
-    def samples(self) -> sqlalchemy.Table:
+    def samples(self) -> "sqlalchemy.Table":
         """The view `samples` as a SQLAlchemy table, for building selects."""
         with open_catalog(self._db) as connection:
             table = work.reflect(connection, "samples")
@@ -72,7 +70,7 @@ class Catalog:
         return kept
 
     @lazy_keywords_of(lambda: work.Request)
-    def build(self, *paths: PathLike | Sequence[PathLike], **options: Any) -> work.BuildReport:
+    def build(self, *paths: PathLike | Sequence[PathLike], **options: Any) -> "work.BuildReport":
         """Index files, folders or globs as the dataset `name`, or bring that dataset up to date."""
         flat = [
             p for path in paths for p in ([path] if isinstance(path, str | os.PathLike) else path)
@@ -82,7 +80,7 @@ class Catalog:
         return work.build(self._db, request)
 
     @lazy_keywords_of(lambda: work.AnnotateRequest)
-    def annotate(self, dataset: str, **options: Any) -> work.AnnotateReport:
+    def annotate(self, dataset: str, **options: Any) -> "work.AnnotateReport":
         """Add columns to a dataset, computing them for the shards that lack them.
 
         `function` may be any callable that maps a RecordBatch to a dict of columns. A class is made
@@ -93,7 +91,7 @@ class Catalog:
         return work.run_request(self._db, request)
 
     @lazy_keywords_of(lambda: work.DedupRequest)
-    def dedup(self, *datasets: Names, **options: Any) -> work.DedupReport:
+    def dedup(self, *datasets: Names, **options: Any) -> "work.DedupReport":
         """Give every row of these datasets a `dup_group` and a `dup_size`.
 
         `threshold` is a Jaccard similarity for text, by default 0.8, and a cosine for embeddings.
@@ -109,7 +107,7 @@ class Catalog:
 
     def drop(
         self, dataset: str, *, annotation: str | None = None, purge: bool = False
-    ) -> work.DropReport | None:
+    ) -> "work.DropReport | None":
         """Forget a dataset, or only one `annotation` of it. No file is deleted without `purge`.
 
         `purge` keeps the dataset, and deletes the files of its dropped annotations and of old
@@ -123,7 +121,7 @@ class Catalog:
     @lazy_keywords_of(lambda: Parallel)
     def verify(
         self, manifest: PathLike | None = None, *, deep: bool = False, **options: Any
-    ) -> work.VerifyReport:
+    ) -> "work.VerifyReport":
         """Check the files of the catalog, or of a manifest. `deep` also decodes every row."""
         workers = Parallel.parse(**options).workers
         if manifest is not None:
@@ -156,7 +154,7 @@ class Catalog:
         """`warm` this machine's cache for a manifest, or `clear` it. All give its `status`."""
         return work.cache_command(action, manifest, None if columns is None else name_list(columns))
 
-    def query(self, sql: work.Query, *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
+    def query(self, sql: "work.Query", *, with_: Mapping[str, PathLike] | None = None) -> pa.Table:
         """The result of SQL text or a SQLAlchemy select. `with_` makes files into tables."""
         with (
             self._session(with_, text := work.as_text(sql)) as (connection, datasets),
@@ -165,7 +163,9 @@ class Catalog:
             return work.to_table(work.run_query(connection, text, datasets))
 
     @lazy_keywords_of(lambda: work.ManifestRequest)
-    def manifest(self, sql: work.Query, output: PathLike, **options: Any) -> work.ManifestReport:
+    def manifest(
+        self, sql: "work.Query", output: PathLike, **options: Any
+    ) -> "work.ManifestReport":
         """Write the samples that a query selects, as `catalog query -o` does.
 
         The query's other columns come along in each row. `reuse` keeps an output that the same
@@ -190,11 +190,11 @@ class Catalog:
         return write("")
 
     @overload
-    def select(self, output: PathLike, **options: Any) -> work.SelectReport: ...
+    def select(self, output: PathLike, **options: Any) -> "work.SelectReport": ...
     @overload
     def select(self, *, print_sql: Literal[True], **options: Any) -> str: ...
     @lazy_keywords_of(lambda: work.Selection)
-    def select(self, output: PathLike | None = None, **options: Any) -> work.SelectReport | str:
+    def select(self, output: PathLike | None = None, **options: Any) -> "work.SelectReport | str":
         """Write the best rows of each domain, up to a budget, or with `print_sql` give the SQL.
 
         Validation and test rows are left out, unless `from_`, `where` or `per` names `split`.
@@ -244,7 +244,7 @@ class Catalog:
         manifests: Mapping[Any, float | str] | Sequence[tuple[PathLike, float | str]],
         output: PathLike,
         **options: Any,
-    ) -> work.MixReport:
+    ) -> "work.MixReport":
         """Interleave manifests, given as {path: weight}. Short ones repeat.
 
         With no `size` it ends with the longest, and refuses to go through another over 4 times.
@@ -265,8 +265,8 @@ class Catalog:
 
     @lazy_keywords_of(lambda: work.RemainingRequest)
     def remaining(
-        self, manifest: PathLike, state: work.State, output: PathLike, **options: Any
-    ) -> work.RemainingReport:
+        self, manifest: PathLike, state: "work.State", output: PathLike, **options: Any
+    ) -> "work.RemainingReport":
         """Write the rows that the saved epoch has yet to give, and to `seen` those it has given.
 
         `state` is as for `trace`. It needs no catalog.
@@ -276,7 +276,7 @@ class Catalog:
         )
 
     @lazy_keywords_of(lambda: work.ExportRequest)
-    def export(self, manifest: PathLike, folder: PathLike, **options: Any) -> work.ExportReport:
+    def export(self, manifest: PathLike, folder: PathLike, **options: Any) -> "work.ExportReport":
         """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog.
 
         `parts` is the flag --part.
@@ -319,7 +319,9 @@ class Catalog:
         work.write_report(self._db, opened, urls.absolute(output), gallery, draw)
 
     @lazy_keywords_of(lambda: work.TraceRequest)
-    def trace(self, manifest: PathLike, state: work.State, **options: Any) -> list[dict[str, Any]]:
+    def trace(
+        self, manifest: PathLike, state: "work.State", **options: Any
+    ) -> list[dict[str, Any]]:
         """The rows of a `step`, or each time that a `sample` comes. It needs no catalog.
 
         `state` is a loader's `state_dict()`, a JSON file of it, or a Trainer's or Lightning's
@@ -342,7 +344,7 @@ class Catalog:
         self,
         connection: Connection,
         datasets: dict[str, Dataset],
-        recipe: work.Recipe,
+        recipe: "work.Recipe",
         words: list[str],
         sql: str,
         inputs: str,

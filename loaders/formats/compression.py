@@ -77,7 +77,7 @@ _CODECS = (
     Codec(
         (".gz",),
         rb"\x1f\x8b\x08",
-        lambda file: igzip.IGzipFile(mode="rb", fileobj=_ShortReads(file)),
+        lambda file: igzip.IGzipFile(mode="rb", fileobj=_ShortReads(file)),  # type: ignore[no-untyped-call]
         lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
     ),
     Codec(
@@ -145,7 +145,7 @@ class _Checked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             count: int = self._stream.readinto(buffer)
-        except _DAMAGE as error:
+        except _DAMAGE as error:  # type: ignore[misc]  # isal's stub mistypes its error.
             if getattr(error, "errno", None):
                 raise
             raise_if_machine(error, self._path)

@@ -200,7 +200,7 @@ class _Inflater:
     def unpack(self, packed: bytes | memoryview, most: int) -> bytes:
         try:
             return self.stream.decompress(packed, most)
-        except isal_zlib.error as error:
+        except isal_zlib.error as error:  # type: ignore[misc]  # Its stub mistypes it.
             raise _damaged(self._path, reason(error)) from None
 
 
