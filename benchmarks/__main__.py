@@ -15,7 +15,7 @@ NAMES = (
     *("shards", "many_datasets", "selecting", "selecting_large", "mix_large"),
     *("packing", "pictures", "billion", "ordering", "changing", "inspecting"),
     *("remote", "latency", "cache", "many_shards", "many_tars", "mixing"),
-    *("zips", "coco", "spans", "scrubbing", "viewing", "gil"),
+    *("indexing", "zips", "coco", "spans", "scrubbing", "viewing", "gil"),
 )
 
 

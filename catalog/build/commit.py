@@ -6,18 +6,21 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from catalog.build.index_file import FileIndex
 from catalog.build.scan import PartScan, ShardScan
 from catalog.build.schema import Schema
 from catalog.build.targets import natural_key
 from catalog.db import locks, records, types, views
 from catalog.db.connection import Connection, open_catalog, registered, scalar, transaction
 from catalog.db.locks import CatalogFile
-from catalog.db.records import Dataset
+from catalog.db.records import Column, Dataset
 from catalog.db.sqltext import quoted, script
+from loaders.arrays.columns import Ints
 from loaders.arrays.json_text import JSON
 from loaders.arrays.widen import conform
 from loaders.errors import ShardcatError
@@ -174,9 +177,17 @@ def _take_ids(connection: Connection, counter: str, count: int) -> int:
     return first
 
 
-def _table(batches: list[pa.RecordBatch]) -> pa.Table:
-    table = pa.Table.from_batches(batches)
-    return table.combine_chunks() if table.num_rows < 2048 * len(batches) else table
+class _Run(NamedTuple):
+    """Some rows of one shard."""
+
+    shard_id: int
+    scan: ShardScan
+    start: int
+    end: int
+
+
+def _whole(scans: list[tuple[int, ShardScan]]) -> list[_Run]:
+    return [_Run(shard_id, scan, 0, scan.rows) for shard_id, scan in scans]
 
 
 def _insert_rows(
@@ -184,15 +195,15 @@ def _insert_rows(
 ) -> None:
     insert = f"INSERT INTO {dataset.table} BY NAME FROM new_rows"
     if not are_sparse([scan for _, scan in scans]):
-        batches = [_new_rows(dataset, at, scan, 0, scan.rows) for at, scan in scans]
-        with registered(connection, "new_rows", _table(batches)):
+        with registered(connection, "new_rows", _new_rows(dataset, _whole(scans))):
             connection.execute(insert)
         return
-    part = _Part(_new_rows(dataset, *scans[0], 0, 0))
+    part = _Part(_new_rows(dataset, [_Run(*scans[0], 0, 0)]))
     with registered(connection, "new_rows", part):
         for at, scan in scans:
             for start in range(0, scan.rows, _PART_ROWS):
-                part.batch = _new_rows(dataset, at, scan, start, min(start + _PART_ROWS, scan.rows))
+                run = _Run(at, scan, start, min(start + _PART_ROWS, scan.rows))
+                part.table = _new_rows(dataset, [run])
                 connection.execute(insert)
 
 
@@ -200,10 +211,10 @@ def _insert_rows(
 class _Part:
     """Rows that can be swapped for the next. A transaction keeps all that it ever registered."""
 
-    batch: pa.RecordBatch
+    table: pa.Table
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self.batch.__arrow_c_stream__(requested_schema)
+        return self.table.__arrow_c_stream__(requested_schema)
 
 
 def draw_seed(dataset: str, shard: str) -> int:
@@ -211,41 +222,63 @@ def draw_seed(dataset: str, shard: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{dataset}\0{shard}".encode(), digest_size=8).digest())
 
 
-def _new_rows(
-    dataset: Dataset, shard_id: int, scan: ShardScan, start: int, end: int
-) -> pa.RecordBatch:
-    rows = np.arange(start, end)
+def _new_rows(dataset: Dataset, runs: list[_Run]) -> pa.Table:
+    counts, ids = [run.end - run.start for run in runs], _sample_ids(runs)
+    seeds = np.array([draw_seed(dataset.name, run.scan.shard) for run in runs], np.uint64)
     columns = {
-        "sample_id": (shard_id << 32) + rows,
-        "shard_id": np.full(len(rows), shard_id),
-        "draw_key": subkeys(draw_seed(dataset.name, scan.shard), rows),
+        "sample_id": ids,
+        "shard_id": ids >> 32,
+        "draw_key": subkeys(seeds.repeat(counts), ids & 0xFFFFFFFF),
     }
     for part in dict.fromkeys(["", *(column.part for column in dataset.columns)]):
-        columns |= _part_columns(dataset, part, scan, start, end)
-    batch = pa.record_batch(columns)
-    if scan.bad_rows:
-        return batch.take(np.flatnonzero(~np.isin(rows, list(scan.bad_rows))))
-    return batch
+        columns |= _part_columns(dataset, part, runs)
+    table = pa.table(columns)
+    if bad := [(run.shard_id << 32) + row for run in runs for row in run.scan.bad_rows]:
+        return table.filter(~np.isin(ids, bad))
+    return table
 
 
-def _part_columns(
-    dataset: Dataset, part: str, scan: ShardScan, start: int, end: int
-) -> dict[str, pa.Array]:
-    """The table's columns that come from one of a shard's files, for some of its rows."""
-    index = scan.parts[part].index if part in scan.parts else None
+def _sample_ids(runs: list[_Run]) -> Ints:
+    firsts = [(run.shard_id << 32) + run.start for run in runs]
+    counts = np.array([run.end - run.start for run in runs])
+    ids: Ints = (firsts - (counts.cumsum() - counts)).repeat(counts) + np.arange(counts.sum())
+    return ids
+
+
+def _part_columns(dataset: Dataset, part: str, runs: list[_Run]) -> dict[str, pa.ChunkedArray]:
+    """The table's columns that come from one file of each shard."""
+    indexes = [
+        (scan.parts[part].index if part in scan.parts else None, start, end)
+        for _, scan, start, end in runs
+    ]
     columns = {}
-    if not part:
-        spans = [array[start:end] for array in index.spans] if index and index.spans else None
-        offsets, lengths = spans or [pa.nulls(end - start, pa.int64())] * 2
-        columns = {"byte_offset": offsets, "byte_length": lengths}
+    for at, name in enumerate(() if part else ("byte_offset", "byte_length")):
+        columns[name] = _joined([_spans(at, *each) for each in indexes])
     for column in (column for column in dataset.columns if column.part == part):
-        found = index.fields.get(column.field) if index else None
-        values = pa.nulls(end - start) if found is None else found.between(start, end)
-        if found and column.payload and not found.payload:
-            values = types.lengths(values)
-        values = conform(values, column.stored_type)
-        columns[column.stored_as] = values.storage if values.type == JSON else values
+        columns[column.stored_as] = _joined([_values(column, *each) for each in indexes])
     return columns
+
+
+def _spans(at: int, index: FileIndex | None, start: int, end: int) -> pa.Array:
+    if index and index.spans:
+        return pa.array(index.spans[at][start:end], pa.int64())
+    return pa.nulls(end - start, pa.int64())
+
+
+def _values(column: Column, index: FileIndex | None, start: int, end: int) -> pa.Array:
+    found = index.fields.get(column.field) if index else None
+    values = pa.nulls(end - start) if found is None else found.between(start, end)
+    if found and column.payload and not found.payload:
+        values = types.lengths(values)
+    values = conform(values, column.stored_type)
+    return values.storage if values.type == JSON else values
+
+
+def _joined(pieces: list[pa.Array]) -> pa.ChunkedArray:
+    """Short pieces are copied into one, since DuckDB has a fixed cost for each."""
+    joined = pa.chunked_array(pieces)
+    is_short = len(pieces) > 1 and len(joined) < 2048 * len(pieces)
+    return pa.chunked_array([joined.combine_chunks()]) if is_short else joined
 
 
 def _update_rows(
@@ -254,19 +287,12 @@ def _update_rows(
     part: str,
     scans: list[tuple[int, ShardScan]],
 ) -> None:
-    batches = [
-        pa.record_batch(
-            {"sample_id": (shard_id << 32) + np.arange(scan.rows)}
-            | _part_columns(dataset, part, scan, 0, scan.rows)
-        )
-        for shard_id, scan in scans
-        if part in scan.parts and scan.parts[part].index
-    ]
-    if not batches or batches[0].num_columns == 1:
+    runs = [run for run in _whole(scans) if part in run.scan.parts and run.scan.parts[part].index]
+    if not runs or not (columns := _part_columns(dataset, part, runs)):
         return
     ids = [shard_id for shard_id, _ in scans]
-    changes = ", ".join(f"{name} = n.{name}" for name in batches[0].schema.names[1:])
-    with registered(connection, "new_rows", _table(batches)):
+    changes = ", ".join(f"{name} = n.{name}" for name in columns)
+    with registered(connection, "new_rows", pa.table({"sample_id": _sample_ids(runs)} | columns)):
         shards = {"low": min(ids), "high": max(ids)}
         connection.execute(
             script("build/update_rows", table=dataset.table, changes=changes, **shards)

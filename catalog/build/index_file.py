@@ -27,6 +27,8 @@ from loaders.media.sniff import are_images, may_be_image
 from loaders.storage import reading
 
 _LONGEST_MARKER = max(map(len, MARKERS))
+_PLAIN = TEXT, pa.int64(), pa.float64(), pa.bool_()
+_FEW_ROWS = 128
 
 
 @dataclass
@@ -52,7 +54,7 @@ class FieldIndex:
     def between(self, start: int, end: int) -> pa.Array:
         """A value for each of these rows."""
         if self.places is None:
-            return self.held[start:end]
+            return self.held if end - start == self.rows else self.held[start:end]
         first, last = self.places.searchsorted([start, end])
         indices = np.full(end - start, -1)
         indices[self.places[first:last] - start] = np.arange(first, last)
@@ -123,7 +125,7 @@ class _Field:
         if self._kind is None and may_be_image(array.type):
             images = are_images(_first_values(array))
             self._kind = None if images is None else "image" if images else ""
-        values = None if self._payload else types.indexable(array)
+        values = None if self._payload else _indexable(array)
         if self._payload is None:
             self._decide(array, values)
         if array.type == JSON:
@@ -167,7 +169,7 @@ class _Field:
             self._met_markers = True
             return
         self._big = self._big or (
-            (self._kind != "tensor" or not self._payload) and has_big_integers(array)
+            (self._kind != "tensor" or not self._payload) and _has_big_integers(array)
         )
         self._type = widened(self._type, kind, self._big)
 
@@ -186,7 +188,21 @@ class _Field:
         return FieldIndex(rows, held, places, *facts, only_markers)
 
 
+def _indexable(array: pa.Array) -> pa.Array | None:
+    """A cast takes its time even where it changes nothing."""
+    return array if array.type in _PLAIN else types.indexable(array)
+
+
+def _has_big_integers(array: pa.Array) -> bool:
+    """Python gets through a few values before Arrow has started."""
+    if len(array) > _FEW_ROWS or array.type != pa.int64():
+        return has_big_integers(array)
+    return any(abs(value) > 2**53 for value in array.to_pylist() if value)
+
+
 def _are_markers(texts: pa.Array) -> bool:
+    if len(texts) and (texts[0].as_py() or "") not in MARKERS:
+        return False
     are_short = (pc.max(pc.binary_length(texts)).as_py() or 0) <= _LONGEST_MARKER
     return are_short and without_markers(texts).null_count == len(texts)
 

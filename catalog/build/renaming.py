@@ -62,7 +62,8 @@ def rename_columns(dataset: Dataset, before: Settings) -> None:
 
 
 def check_found(dataset: Dataset, asked: Mapping[str, str]) -> None:
-    own = [column.name for column in dataset.columns if column.part not in dataset.annotations]
+    annotations = dataset.annotations
+    own = [column.name for column in dataset.columns if column.part not in annotations]
     for old, new in asked.items():
         if new not in own:
             raise unknown("column", old, f"For --rename, the dataset {dataset.name!r}", own)

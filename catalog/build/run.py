@@ -20,7 +20,7 @@ from catalog.db import records, views
 from catalog.db.connection import Connection, open_if_built, scalar, transaction
 from catalog.db.locks import CatalogFile, LockedError
 from catalog.db.records import Dataset, Settings
-from catalog.jobs.pool import THREADED_BYTES, choose_workers, map_shards
+from catalog.jobs.pool import THREADED_BYTES, choose_workers, group_size, map_shards
 from loaders import formats, storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.progress import log, progress_bar, warn_all
@@ -229,10 +229,12 @@ class _Build:
         report = self._report
         suffixes = {os.path.splitext(task.parts[""].place.path)[1] for task in tasks}
         threaded = min((THREADED_BYTES.get(suffix, 0) for suffix in suffixes), default=0)
-        size = sum(task.size for task in tasks)
-        workers = choose_workers(self._request.workers, len(tasks), size, threaded)
+        sizes = [task.size for task in tasks]
+        workers = choose_workers(self._request.workers, len(tasks), sum(sizes), threaded)
+        self._rules = self._current_rules()
+        jobs = ((self._rules, task) for task in tasks)
         with (
-            closing(map_shards(_scan, ((self._rules(), t) for t in tasks), workers)) as scans,
+            closing(map_shards(_scan, jobs, workers, group_size(sizes, workers))) as scans,
             progress_bar(f"Scanning {report.dataset}", len(tasks)) as step,
             saving(self._commit) as save,
         ):
@@ -255,7 +257,7 @@ class _Build:
         if self._request.skip_bad:  # Its old rows cannot be read any more.
             self._removed.append(shard)
 
-    def _rules(self) -> Rules:
+    def _current_rules(self) -> Rules:
         s = self._dataset.settings
         dataset, decided = self._dataset, dict(self._decided)
         homes = {
@@ -270,10 +272,12 @@ class _Build:
 
     def _settled(self, scan: ShardScan, task: ShardTask) -> ShardScan:
         """The scan, redone if a shard ahead of it has since made other fields payload."""
-        rules, choices = self._rules(), scan.choices()
+        rules, choices = self._rules, scan.choices()
         if any(rules.choice(*key) not in (None, payload) for key, payload in choices.items()):
             return self._settled(scan_shard(rules, task), task)
-        self._decided |= choices
+        if not choices.items() <= self._decided.items():
+            self._decided |= choices
+            self._rules = self._current_rules()
         return scan
 
     def _commit(self, scans: list[ShardScan]) -> None:

@@ -10,7 +10,7 @@ from catalog.build.index_file import FieldIndex
 from catalog.build.path_columns import MIXED
 from catalog.db.connection import Connection
 from catalog.db.records import BUILT_IN, Column, Dataset
-from catalog.db.sqltext import sql_type
+from catalog.db.sqltext import script, sql_type
 from loaders import settings
 from loaders.arrays.columns import is_list
 from loaders.arrays.json_text import JSON
@@ -117,8 +117,14 @@ class Schema:
 
     def apply(self) -> None:
         self._name_in_sql()
-        connection, alter = self._connection, f"ALTER TABLE {self._dataset.table}"
-        for column in self._dataset.columns:
+        connection, table, columns = self._connection, self._dataset.table, self._dataset.columns
+        if columns and not self._before and not connection.sql(f"FROM {table} LIMIT 1").fetchall():
+            # Each ALTER keeps a copy of the table's definition until the transaction ends.
+            nulls = (f"NULL::{sql_type(c.stored_type)} AS {c.stored_as}" for c in columns)
+            connection.execute(script("build/first_columns", table=table, columns=", ".join(nulls)))
+            return
+        alter = f"ALTER TABLE {table}"
+        for column in columns:
             name, kind = column.stored_as, sql_type(column.stored_type)
             if column.number not in self._before:
                 connection.execute(f"{alter} ADD COLUMN {name} {kind}")

@@ -4,9 +4,10 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass
+from itertools import islice
 from pickle import PicklingError
 from typing import TypeAlias, TypeVar
 
@@ -26,6 +27,7 @@ _BYTES_PER_TASK = 64 << 10
 _THREADED_TASK_BYTES = 1 << 20
 THREADED_BYTES = {".parquet": 8 << 30, ".tar": 2 << 30}
 _TASKS_PER_WORKER = 3
+_GROUP_TASKS, _GROUP_BYTES = 64, 8 << 20
 _WORKER_BYTES = 500_000_000  # With shards of a few million rows.
 
 
@@ -58,12 +60,20 @@ def choose_workers(
     return max(1, min(workers, tasks))
 
 
+def group_size(sizes: Sequence[int], workers: Workers) -> int:
+    """How many tasks of these sizes to send together, as a message costs more than a small one."""
+    if not isinstance(workers, int):
+        return 1
+    for_balance = len(sizes) // (4 * _TASKS_PER_WORKER * workers)
+    return max(1, min(_GROUP_TASKS, _GROUP_BYTES // max([1, *sizes]), for_balance))
+
+
 def map_shards(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: Workers
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: Workers, at_once: int = 1
 ) -> Generator[Result, None, None]:
     """Results in the order of `tasks`, which is consumed only a little ahead of them.
 
-    Closing the generator stops the workers.
+    Closing the generator stops the workers. A process is sent `at_once` tasks together.
     """
     if isinstance(workers, Cluster):
         yield from map_on_cluster(function, tasks, workers)
@@ -73,24 +83,24 @@ def map_shards(
     elif workers == 1:
         yield from map(function, tasks)
     else:
-        yield from _in_processes(function, tasks, workers)
+        yield from _in_processes(function, iter(tasks), workers, at_once)
 
 
 def _in_processes(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+    function: Callable[[Task], Result], tasks: Iterator[Task], workers: int, at_once: int
 ) -> Generator[Result, None, None]:
     # Unlike multiprocessing, loky neither forks a threaded process nor reruns the user's script.
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(workers, initializer=_serve, initargs=(os.getpid(),))
-    running: deque[Future[Result]] = deque()
+    running: deque[Future[list[Result]]] = deque()
     try:
-        for task in tasks:
-            running.append(pool.submit(function, task))
+        while group := list(islice(tasks, at_once)):
+            running.append(pool.submit(_each, function, group))
             if len(running) >= _TASKS_PER_WORKER * workers:
-                yield running.popleft().result()
+                yield from running.popleft().result()
         while running:
-            yield running.popleft().result()
+            yield from running.popleft().result()
     except BrokenExecutor as error:
         raise MachineError(
             "A worker process died, perhaps for lack of memory. Finished shards are kept: "
@@ -103,6 +113,10 @@ def _in_processes(
         ) from error
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _each(function: Callable[[Task], Result], tasks: list[Task]) -> list[Result]:
+    return [function(task) for task in tasks]
 
 
 def _serve(parent: int) -> None:

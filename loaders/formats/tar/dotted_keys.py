@@ -20,6 +20,8 @@ def by_extensions(samples: Iterable[Iterable[str]]) -> Counter[tuple[str, ...]]:
 
 def check(file: File, rows: Mapping[tuple[str, ...], int]) -> None:
     """Refuse such a file, unless --key-split was given. `rows` are counted by their extensions."""
+    if not any("." in extension for extensions in rows for extension in extensions):
+        return
     uses: Counter[str] = Counter()
     for extensions, count in rows.items():
         uses.update(dict.fromkeys(_ends(extensions), count))

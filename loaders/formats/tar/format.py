@@ -36,6 +36,7 @@ from loaders.media.sniff import medium_of
 _Sample: TypeAlias = dict[str, Member]
 _CHUNK_ROWS = 4096
 _BATCH_BYTES = 16 << 20
+_READ_BYTES = 256 << 10  # Up to here, a copy costs less than a map and its page faults.
 _NOTES = re.compile(fast_scan.NOTES, re.IGNORECASE)
 
 
@@ -132,8 +133,11 @@ def _refuse_folder(file: File, rows: Collection[tuple[str, ...]]) -> None:
 def _map(file: File) -> Any:
     """The archive as an object whose slices are bytes."""
     with compression.open_content(file.path, file.lookup) as content:
-        if not content.seek(0, 2):
+        if not (size := content.seek(0, 2)):
             raise file.bad("is empty, with no end-of-archive mark", "Fetch or write it again.")
+        if size <= _READ_BYTES:
+            content.seek(0)
+            return content.read()
         return mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ)
 
 
