@@ -19,15 +19,12 @@ from catalog.db.locks import CatalogFile
 from catalog.db.records import Call, Dataset, filled_shards
 from catalog.db.sqltext import names_in, script
 from catalog.query.gaps import OR_GO_ON, Reading, refuse_gaps, shards_in
-from catalog.query.unmeasured import remote_payload
 from loaders.errors import ShardcatError, UsageError
 
 
 def check_annotations(
     connection: Connection, db: CatalogFile, datasets: dict[str, Dataset], sql: str
 ) -> None:
-    if not any(dataset.annotations or remote_payload(dataset) for dataset in datasets.values()):
-        return
     reading, checks = Reading(connection, datasets.values(), sql), _Checks(connection, db, datasets)
     refuse_gaps(connection, datasets.values(), reading, OR_GO_ON)
     for name, dataset in datasets.items():

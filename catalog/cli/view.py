@@ -25,7 +25,11 @@ from loaders.storage import paths
     help="A Hugging Face model or a tokenizer.json, for token ids that `annotate` did not make.",
 )
 @click.option(
-    "--port", default=0, type=click.IntRange(0, 65535), metavar="N", help="The port to listen on.  [default: a free one]"
+    "--port",
+    default=0,
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port to listen on.  [default: a free one]",
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 @click.option(

@@ -5,7 +5,8 @@ import sys
 
 class _NoPandas:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
+        # These ask whether pandas is installed, and fail if asking raises. They take longer anyway.
+        if name == "pandas" and not {"torch", "transformers"} & sys.modules.keys():
             raise ModuleNotFoundError("This command does without pandas.", name=name)
 
 

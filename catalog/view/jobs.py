@@ -37,7 +37,7 @@ JOBS: dict[str, Callable[[Session, Any], Messages]] = {
 
 # Done here once, and not in every child.
 without_pandas()
-for _name in "pyarrow.dataset", "pyarrow.parquet":
+for _name in "pyarrow.dataset", "pyarrow.parquet", "catalog.annotate.outdated":
     import_module(_name)
 TEMPLATES.get_template("cards/cards.html")
 prepare_pillow()
