@@ -151,7 +151,11 @@ def keywords_of(command: type[CommandOptions]) -> Callable[[Method], Method]:
 
 def lazy_keywords_of(command: Callable[[], type[CommandOptions]]) -> Callable[[Method], Method]:
     """As `keywords_of`, but `command` is asked for the dataclass when the method is first used."""
-    return lambda method: cast(Method, _LazyMethod(lambda: keywords_of(command())(method)))
+
+    def decorate(method: Method) -> Method:
+        return cast(Method, _LazyMethod(lambda: keywords_of(command())(method)))
+
+    return decorate
 
 
 class _LazyMethod:

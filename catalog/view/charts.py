@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import duckdb
+
 from catalog.db.connection import scalar
 from catalog.db.sqltext import quoted, script
 from catalog.report.measures import Scale, profile
@@ -14,8 +16,6 @@ from loaders.errors import UsageError
 
 _USUAL_CHARTS, _MOST_BARS, _MOST_BINS = 6, 200, 1000
 _FEW_NUMBERS, _CLASSES = 8, ("label", "cls", "class", "label_id", "cluster")
-_NAN = 1 - 2**31
-"""The bin of NaN."""
 _TELLING = "stage", "component", "dataset", "split", "label", "class_names", "domain"
 _DULL = (
     *("shard", "row_idx", "id", "image_id", "label_id", "dup_group"),
@@ -97,22 +97,33 @@ def _counted(scope: Scope, rows: str, scales: dict[Column, Scale | None]) -> Mes
     keys = [f"k{at}" for at in range(len(columns))]
     # Where each number has a bin of its own, it is cheaper to find that after counting.
     early = {c: s for c, s in scales.items() if s and not _is_unit(c, s)}
-    values = (_bin(c.sql, early[c]) if c in early else c.category for c in columns)
-    sql = script(
-        "view/counts",
-        rows=rows,
-        tokens=scope.tokens,
-        values="".join(f", {value} AS {key}" for key, value in zip(keys, values, strict=True)),
-        sets=", ".join(f"({', '.join(keys[at : at + 2])})" for at in range(0, len(keys) or 1, 2)),
-        keys="".join(f", {key}, grouping({key}) AS {key}_is_out" for key in keys),
-    )
-    scope.connection.execute(sql)
+
+    def count(form: str) -> None:
+        values = (
+            form.format(_place(c.sql, early[c])) if c in early else c.category for c in columns
+        )
+        sql = script(
+            "view/counts",
+            rows=rows,
+            tokens=scope.tokens,
+            values="".join(f", {value} AS {key}" for key, value in zip(keys, values, strict=True)),
+            sets=", ".join(f"({', '.join(keys[n : n + 2])})" for n in range(0, len(keys) or 1, 2)),
+            keys="".join(f", {key}, grouping({key}) AS {key}_is_out" for key in keys),
+        )
+        scope.connection.execute(sql)
+
+    try:
+        count("({} - 0.5::DOUBLE)::SMALLINT")  # The cast rounds, and is faster than `floor`.
+    except duckdb.ConversionException:  # A value is NaN, or far beyond its scale.
+        count("floor({})")
     bars: Message = {}
     for key, column in zip(keys, columns, strict=True):
         bar, most = key, _MOST_BARS
         if scale := scales[column]:
-            bar = key if column in early else _bin(key, scale)
-            bar = f"if({bar} != {_NAN}, least(greatest({bar}, 0), {scale.bins - 1}), {bar})"
+            bar = key if column in early else f"floor({_place(key, scale)})"
+            bar = (
+                f"if(NOT isnan({bar}::DOUBLE), least(greatest({bar}, 0), {scale.bins - 1}), {bar})"
+            )
             most = scale.bins + 2
         own = scope.connection.sql(script("view/bars", key=key, bar=bar, most=most)).fetchall()
         bars[column.name] = _binned(column, scale, own) if scale else _by_value(column, own)
@@ -129,17 +140,14 @@ def _is_unit(column: Column, scale: Scale) -> bool:
     return column.kind == "whole" and scale.width == 1 and not scale.log
 
 
-def _bin(number: str, scale: Scale) -> str:
-    """It may lie beyond the scale, since the outer bins are cheaper to fill after counting."""
+def _place(number: str, scale: Scale) -> str:
+    """In bins from the scale's start. What lies beyond it costs less to sort out after counting."""
     value, width = f"{number}::DOUBLE", scale.width
-    if scale.log:  # `greatest` passes over NULL, and the product brings that back.
-        value, width = f"(ln(greatest({number}, 1)) + 0 * {number})", width * math.log(10)
-    # The cast rounds. A value on an edge belongs to the bin above, whichever way it was stored.
-    shift = scale.low / scale.width + 0.5 - 1e-6
-    place = f"{value} * '{1 / width!r}'::DOUBLE - '{shift!r}'::DOUBLE"
-    far = f"sign({number}::DOUBLE - '{scale.low!r}'::DOUBLE) * {_MOST_BINS}::INTEGER"
-    far = f"if(isnan({number}::DOUBLE), {_NAN}, {far})"
-    return f"coalesce(TRY_CAST({place} AS INTEGER), {far}::INTEGER)"
+    if scale.log:  # Of the number if it is positive. `greatest` would turn NULL into a number.
+        value, width = f"ln(({value} + abs({value})) / 2 + 1e-9)", width * math.log(10)
+    # A value on an edge belongs to the bin above, whichever way it was rounded.
+    shift = scale.low / scale.width - 1e-6
+    return f"{value} * '{1 / width!r}'::DOUBLE - '{shift!r}'::DOUBLE"
 
 
 _Bars = Sequence[tuple[str | None, int, int | None]]
@@ -148,15 +156,15 @@ _Bars = Sequence[tuple[str | None, int, int | None]]
 
 def _binned(column: Column, scale: Scale, found: _Bars) -> Message:
     edges = [float(f"{edge:.12g}") + 0.0 for edge in scale.edges.round(12 - _digits(scale))]
-    by_bin = {value: (rows, tokens or 0) for value, rows, tokens in found}
-    rows, tokens = zip(*(by_bin.get(str(at), (0, 0)) for at in range(scale.bins)), strict=True)
+    by_bin = {value and float(value): (rows, tokens or 0) for value, rows, tokens in found}
+    rows, tokens = zip(*(by_bin.get(at, (0, 0)) for at in range(scale.bins)), strict=True)
     return {
         "edges": [
             str(math.ceil(e) if column.kind == "whole" else e).removesuffix(".0") for e in edges
         ],
         "rows": rows,
         "tokens": tokens,
-        "nans": by_bin.get(str(_NAN), (0, 0))[0],
+        "nans": sum(rows for value, rows, _ in found if value in ("nan", "-nan")),
         "nulls": by_bin.get(None, (0, 0))[0],
     }
 

@@ -25,7 +25,7 @@ function App() {
   const tab = (screen, label) => html`<${Link} aria-current=${(view.screen ?? null) === screen}
     to=${{ screen, page: null, sample: null, at: null }}>${label}<//>`;
   return html`<header class="top">
-      <h1><img src="icon.svg" alt="" /> Shardcat</h1>
+      <h1><img src=${document.querySelector("link[rel=icon]").href} alt="" /> Shardcat</h1>
       <nav class="tabs" aria-label="Screens">${tab(null, "Rows")} ${tab("step", "Step")}</nav>
       ${view.screen
         ? html`<span class="label">${manifest}</span>`

@@ -31,7 +31,7 @@ export function Charts({ view, columns, corpus, chosen, tags }) {
   }
   const others = columns.filter((column) => !names.includes(column.name));
   return html`<div class="charts ${chosen.isStale && chosen.bars ? "stale" : ""}"
-    aria-busy=${corpus.isLoading || chosen.isLoading}>
+    aria-busy=${corpus.isLoading || (chosen.isLoading && (chosen.isStale || !chosen.bars))}>
     <${Problem} job=${corpus} />
     ${tags.counts.length > 0 && html`<${Tags} view=${view} counts=${tags.counts} />`}
     ${corpus.charts?.map(chart) ?? (corpus.isLoading && html`<div class="blank skeleton" />`)}

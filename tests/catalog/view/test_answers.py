@@ -55,9 +55,11 @@ def test_each_bar_counts_the_rows_of_its_condition(cat):
         spelled = {each["name"]: each["sql"] for each in running.ok("overview")["columns"]}
         scales = {c["name"]: c["scale"] for c in running.ok("charts", columns=[*columns])["charts"]}
         found = running.ok("counts", where="row_idx % 5 > 0", charts=scales)
+        tame = running.ok("counts", where="row_idx % 5 > 0", charts=scales | {"order": None})
         groups = [running.ok("rows", group=name)["groups"] for name in ('a "b', "items", "when")]
     assert [name for name, scale in scales.items() if scale] == ["tenths", "order", "size", "age"]
     assert (found["rows"], found["bars"]["order"]["nans"]) == (320, 1)
+    assert tame["bars"] | {"order": found["bars"]["order"]} == found["bars"]
     counts = {}
     for name, bars in found["bars"].items():
         counts |= {bar["sql"]: bar["rows"] for bar in bars.get("values", ())}
