@@ -16,6 +16,7 @@ NAMES = (
     *("packing", "pictures", "billion", "ordering", "changing", "inspecting"),
     *("remote", "latency", "cache", "many_shards", "many_tars", "mixing"),
     *("indexing", "zips", "coco", "spans", "scrubbing", "viewing", "gil"),
+    *("first_batch", "large_file"),
 )
 
 

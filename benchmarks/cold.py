@@ -1,17 +1,13 @@
-"""Starting from nothing: raw Parquet to the first shuffled batch, and reads with no page cached."""
+"""Reads with no page cached."""
 
 import gc
-import os
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
-import datasets
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks import litdata_peer
-from benchmarks.corpora import text_corpus, tile_corpus, token_corpus
+from benchmarks.corpora import tile_corpus, token_corpus
 from benchmarks.harness import (
     all_rows,
     both_ways,
@@ -20,51 +16,10 @@ from benchmarks.harness import (
     drop_pages,
     on_cores,
     race,
-    scratch,
 )
 from benchmarks.tiles import shuffled_webdataset
 from benchmarks.tokens import BareMap, joined_streams
 from loaders import Blocks, Loader, ManifestDataset
-
-
-def ours_from_raw(corpus: Path) -> int:
-    os.environ["SHARDCAT_CACHE"] = str(scratch("cold-cache"))
-    batch = next(iter(Loader(ManifestDataset(all_rows("cold", corpus)), 256, shuffle=True)))
-    return len(batch["text"]) // 256
-
-
-def datasets_from_raw(corpus: Path, workers: int) -> int:
-    files = sorted(map(str, corpus.glob("*.parquet")))
-    peer = datasets.Dataset.from_parquet(
-        files, cache_dir=str(scratch("cold-huggingface")), num_proc=workers or None
-    )
-    return len(next(iter(DataLoader(peer, 256, shuffle=True)))["text"]) // 256
-
-
-def litdata_from_raw(corpus: Path) -> int:
-    litdata_peer.convert("text", corpus, target := scratch("cold-litdata"))
-    return len(next(iter(litdata_peer.loader(target, 256, 0)))["text"]) // 256
-
-
-def time_first_batch() -> None:
-    corpus = text_corpus()
-    datasets.disable_progress_bars()
-
-    def reset() -> None:
-        for name in ("cache", "huggingface", "litdata"):
-            scratch(f"cold-{name}")
-        os.sync()
-        drop_pages(corpus)
-
-    # LitData's conversion takes most of a minute, so it gets fewer rounds.
-    ours = {"shardcat": partial(ours_from_raw, corpus)}
-    for peer, sides, rounds in (
-        ("datasets", both_ways("datasets", lambda n: partial(datasets_from_raw, corpus, n)), 7),
-        ("LitData", {"LitData": partial(litdata_from_raw, corpus)}, 3),
-    ):
-        rates = race({**ours, **sides}, rounds, warm=False, reset=reset)
-        compare("raw Parquet to the first batch", rates, peer, 1)
-    reset()
 
 
 def time_cold_tokens() -> None:
@@ -111,7 +66,6 @@ def main() -> None:
     torch.set_num_threads(1)
     time_cold_pages()
     time_cold_tokens()
-    time_first_batch()
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """The corpora that several benchmarks read. Each is kept by name, so it has one definition."""
 
+import gzip
 import inspect
 import io
 import os
 import sysconfig
 import tarfile
+from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +24,36 @@ from examples.synthetic import write_text, write_tiles, write_tokens, write_web
 
 def text_corpus() -> Path:
     return prepared("text", partial(write_text, shards=200, rows=5000))
+
+
+def large_file(name: str, size: int) -> Path:
+    """One file of at least `size` bytes: those texts over and over, with ids that go on.
+
+    Its name ends in .parquet, .jsonl or .jsonl.gz. Parquet has pyarrow's default row groups.
+    """
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        texts, path = pq.read_table(text_corpus()), folder / name
+        step = len(texts) if name.endswith(".parquet") else 5000
+        with ExitStack() as stack:
+            file = stack.enter_context(path.open("wb"))
+            if name.endswith(".parquet"):
+                add = stack.enter_context(pq.ParquetWriter(file, texts.schema)).write_table
+            else:
+                out = stack.enter_context(gzip.open(file, "wb", 4)) if ".gz" in name else file
+                add = partial(_write_lines, out)
+            for start in count(0, step):
+                rows = texts.slice(start % len(texts), step)
+                add(rows.set_column(0, "id", [np.arange(start, start + step)]))
+                if file.tell() >= size:
+                    return
+
+    return prepared(f"large-{name}", write) / name
+
+
+def _write_lines(out: Any, rows: pa.Table) -> None:
+    out.write(msgspec.json.Encoder().encode_lines(rows.to_pylist()))
 
 
 def tile_corpus() -> Path:

@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow as pa
 from catalog.annotate.annotators.base import Annotator
 from catalog.annotate.rejected import Results, ShardCount
 from catalog.annotate.results import named_columns, one_table
-from catalog.annotate.reuse import Inputs, Memory, Read, sure_read
+from catalog.annotate.reuse import Inputs, Memory, Noted, Read, sure_read
 from catalog.annotate.watch import Watcher
 from loaders.arrays.columns import Array, Ints
 from loaders.arrays.subset import taken_as_is
@@ -21,60 +22,91 @@ from loaders.read.scan import Shard
 _TRIAL_ROWS = 8
 
 
-class Computation:
-    def __init__(
-        self,
-        annotator: Annotator,
-        watcher: Watcher,
-        shard: Shard,
-        folders: tuple[str, str],
-        dependents: Collection[str],
-    ) -> None:
-        """`folders` are those of the new results and of the earlier ones."""
-        self._annotator, self._watcher = annotator, watcher
-        self._shard = shard.with_paths() if annotator.TAKES_PATHS else shard
-        columns = shard.dataset.columns
-        self._present = {column.name for column in columns} & set(annotator.OPTIONAL)
-        # These never count as read, or the two annotations would make each other stale for ever.
-        self._downstream = {column.name for column in columns if column.part in dependents}
-        self._rows, self._results = list[Ints](), list[dict[str, pa.Array]]()
-        self._reused: list[dict[str, pa.Array]] = []
-        self.rejected, self.memory = ShardCount(), None
-        if annotator.reuses_rows:
-            salt = ",".join(sorted(self._present))
-            self.memory = Memory(shard, *folders, annotator.inputs is not None, salt)
+@dataclass
+class Computed:
+    """The results for a range of a shard's rows, batch by batch."""
 
-    @property
-    def columns_read(self) -> set[str]:
-        read = {*self._watcher.named, *(self._annotator.inputs or ())}
-        if self._watcher.read_all:
-            read |= {column.name for column in self._shard.dataset.columns} - self._downstream
-        return read | (self.memory.columns_read if self.memory else set())
+    rows: list[Ints] = field(default_factory=list)
+    results: list[dict[str, pa.Array]] = field(default_factory=list)
+    reused: list[dict[str, pa.Array]] = field(default_factory=list)
+    """Those of `results` that an earlier run computed."""
+    rejected: ShardCount = field(default_factory=ShardCount)
+    columns_read: set[str] = field(default_factory=set)
+    needed_plain_types: bool = False
+    noted: list[Noted] = field(default_factory=list)
 
-    def table(self, batch_size: int) -> pa.Table:
+    def extend(self, later: "Computed") -> None:
+        self.rows += later.rows
+        self.results += later.results
+        self.reused += later.reused
+        self.rejected.extend(later.rejected)
+        self.columns_read |= later.columns_read
+        self.needed_plain_types |= later.needed_plain_types
+        self.noted += later.noted
+
+    def compact(self) -> None:
+        """Before it is pickled, which takes all the buffers that a slice looks into."""
+        for columns in self.results:
+            columns |= {name: pa.concat_arrays([array]) for name, array in columns.items()}
+
+    def table(self, shard: Shard) -> pa.Table:
         """With a row for each of the shard's, and nulls in those that are bad or not chosen."""
-        shard, annotator = self._shard, self._annotator
-        notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
-        for batch in shard.batches(annotator.inputs, batch_size, annotator.SPANS_AS):
-            rows = batch["sample_id"].to_numpy() & ROW_MASK
-            if self.memory:
-                self._add(self.memory, batch.replace_schema_metadata(notes), rows)
-            else:
-                self._call(batch.replace_schema_metadata(notes), rows)
-        if not self._results:
+        if not self.results:
             return pa.table({})
-        for columns in self._reused if len(self._reused) < len(self._results) else ():
+        for columns in self.reused if len(self.reused) < len(self.results) else ():
             # The type that earlier results had must not widen that of the new ones.
             columns |= {n: pa.nulls(len(c)) for n, c in columns.items() if c.null_count == len(c)}
         try:
-            table = one_table(self._results)
+            table = one_table(self.results)
         except ShardcatError as error:
             raise ShardcatError(f"{shard.path}: {error}") from None
-        if np.array_equal(rows := np.concatenate(self._rows), np.arange(shard.rows)):
+        if np.array_equal(rows := np.concatenate(self.rows), np.arange(shard.rows)):
             return table
         places = np.full(shard.rows, -1)
         places[rows] = np.arange(len(table))
         return table.take(pa.array(places, mask=places < 0))
+
+
+def memory_of(annotator: Annotator, shard: Shard, folders: tuple[str, str]) -> Memory | None:
+    """`folders` are those of the new results and of the earlier ones."""
+    if not annotator.reuses_rows:
+        return None
+    salt = ",".join(sorted(_present(annotator, shard)))
+    return Memory(shard, *folders, annotator.inputs is not None, salt)
+
+
+def _present(annotator: Annotator, shard: Shard) -> set[str]:
+    return {column.name for column in shard.dataset.columns} & set(annotator.OPTIONAL)
+
+
+class Computation:
+    def __init__(
+        self, annotator: Annotator, watcher: Watcher, shard: Shard, dependents: Collection[str]
+    ) -> None:
+        self._annotator, self._watcher = annotator, watcher
+        self._shard = shard.with_paths() if annotator.TAKES_PATHS else shard
+        self._present = _present(annotator, shard)
+        # These never count as read, or the two annotations would make each other stale for ever.
+        self._downstream = {c.name for c in shard.dataset.columns if c.part in dependents}
+        self._done = Computed()
+
+    def run(self, span: range, batch_size: int, memory: Memory | None) -> Computed:
+        shard, annotator, watcher, done = self._shard, self._annotator, self._watcher, self._done
+        notes = {"folder": os.path.dirname(shard.path), "shard": shard.name}
+        for batch in shard.batches(annotator.inputs, batch_size, annotator.SPANS_AS, span):
+            rows = batch["sample_id"].to_numpy() & ROW_MASK
+            if memory:
+                self._add(memory, batch.replace_schema_metadata(notes), rows)
+            else:
+                self._call(batch.replace_schema_metadata(notes), rows)
+        done.columns_read = {*watcher.named, *(annotator.inputs or ())}
+        if watcher.read_all:
+            done.columns_read |= {c.name for c in shard.dataset.columns} - self._downstream
+        if memory:
+            done.columns_read |= memory.columns_read
+            done.noted.append(memory.noted(span))
+        done.needed_plain_types = watcher.needed_plain_types
+        return done
 
     def _add(self, memory: Memory, batch: pa.RecordBatch, rows: Ints) -> None:
         inputs, watcher = memory.inputs(batch), self._watcher
@@ -91,9 +123,9 @@ class Computation:
         if len(missing := np.flatnonzero((found < 0) & ~is_done)):
             memory.note(*self._compute(inputs, batch, rows, missing))
         if (is_kept := (found >= 0) & ~is_done).any():
-            self._reused.append(memory.results(found[is_kept]))
-            self._results.append(self._reused[-1])
-            self._rows.append(rows[is_kept])
+            self._done.reused.append(memory.results(found[is_kept]))
+            self._done.results.append(self._done.reused[-1])
+            self._done.rows.append(rows[is_kept])
 
     def _compute(
         self, inputs: Inputs, batch: pa.RecordBatch, rows: Ints, some: Ints, watch: bool = False
@@ -120,7 +152,7 @@ class Computation:
         where = f"{self._shard.path} rows {rows[0]:,} to {rows[-1]:,}"
         try:
             result = self._watcher(batch, watch)
-            self.rejected.add(result)
+            self._done.rejected.add(result)
             made = named_columns(result, self._annotator.prefix, batch.num_rows)
             columns = {name: c for name, c in made.items() if name not in self._present}
             _check_names(columns, self._shard, batch)
@@ -128,8 +160,8 @@ class Computation:
             raise type(error)(f"{where}: {error}") from error
         except Exception as error:
             raise RowError(f"{where}: the {self._annotator.identity} {raised(error)}") from error
-        self._rows.append(rows)
-        self._results.append(columns)
+        self._done.rows.append(rows)
+        self._done.results.append(columns)
         return result
 
 

@@ -19,7 +19,6 @@ from catalog.db.locks import CatalogFile
 from catalog.db.records import Call, Column, Dataset, Made, default_folder, filled_shards
 from catalog.db.sqltext import names_in
 from catalog.jobs.cluster import Cluster
-from catalog.jobs.pool import Workers, choose_workers
 from catalog.query.gaps import Reading, refuse_gaps
 from loaders import storage
 from loaders.read.scan import Shard
@@ -40,10 +39,9 @@ class Work:
     keep_results: bool
     dry_run: bool
 
-    def worker_count(self, todo: list[Shard]) -> Workers:
-        size = sum(shard.entries[""].stamp.size for shard in todo)
-        workers = self.annotator.workers_for(self.workers)
-        return 1 if self.annotator.IN_PROCESS else choose_workers(workers, len(todo), size)
+    @property
+    def workers_wanted(self) -> Cluster | int | None:
+        return 1 if self.annotator.IN_PROCESS else self.annotator.workers_for(self.workers)
 
 
 class Found:

@@ -49,6 +49,10 @@ class ShardCount:
                 self._counts[reason] += 1
                 self._first.setdefault(reason, row)
 
+    def extend(self, later: "ShardCount") -> None:
+        self._counts.update(later._counts)
+        self._first, self._absent = later._first | self._first, self._absent + later._absent
+
     def record(self) -> dict[str, Any]:
         """As JSON, with the first row of the commonest reason. Empty if all rows are good."""
         record: dict[str, Any] = {"absent": self._absent} if self._absent else {}

@@ -9,6 +9,8 @@ import json
 import posixpath
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +36,10 @@ class Read:
     columns: tuple[str, ...]
     is_sure: bool
     """If not, it was not watched, and may have read `sample_id` too."""
+
+
+Noted: TypeAlias = tuple[list[Read], Keys]
+"""What was read of a range of rows, and their digests."""
 
 
 class Inputs:
@@ -87,7 +93,14 @@ class Memory:
         self._offered = [] if is_declared else None if shard.dataset.unscanned else offered
         self._digests = np.zeros(shard.rows, np.uint64)
         self._reads: dict[Read, None] = {}
-        self._earlier = self._load(f"{earlier}/{name}")
+        self._earlier_path = f"{earlier}/{name}"
+
+    @cached_property
+    def _earlier(self) -> _Earlier | None:
+        return self._load(self._earlier_path)
+
+    def noted(self, span: range) -> Noted:
+        return list(self._reads), self._digests[span.start : span.stop]
 
     @property
     def columns_read(self) -> set[str]:
@@ -125,17 +138,21 @@ class Memory:
     def note(self, read: Read, rows: Ints, digests: Array) -> None:
         self._reads[read], self._digests[rows] = None, digests
 
-    def save(self, result: str, content_hash: str) -> None:
-        """After the result, so that a kill between the two leaves the last pair whole."""
-        if not self._digests.any():
+    def save(self, noted: list[Noted], result: str, content_hash: str) -> None:
+        """After the result, so that a kill between the two leaves the last pair whole.
+
+        `noted` is from the memories of all the shard's ranges, in order.
+        """
+        reads = dict.fromkeys(read for some, _ in noted for read in some)
+        if not (digests := np.concatenate([digests for _, digests in noted])).any():
             return
         notes = {
             "result": posixpath.basename(result),
             "hash": content_hash,
             "offered": self._offered,
-            "reads": [[read.columns, read.is_sure] for read in self._reads],
+            "reads": [[read.columns, read.is_sure] for read in reads],
         }
-        table = pa.table({"digest": self._digests}, metadata={_NOTES: json.dumps(notes)})
+        table = pa.table({"digest": digests}, metadata={_NOTES: json.dumps(notes)})
         with (
             publish(self._path, durable=False) as scratch,
             pa.OSFile(str(scratch), "wb") as sink,

@@ -27,7 +27,7 @@ from catalog.db.locks import CatalogFile
 from catalog.db.records import Call, Made
 from catalog.db.sqltext import script
 from catalog.jobs.cluster import Cluster
-from catalog.jobs.pool import map_shards
+from catalog.jobs.pool import choose_workers, map_rows, map_shards
 from loaders import storage
 from loaders.errors import ShardcatError, UsageError, listed
 from loaders.progress import log, progress_bar, warn_all
@@ -128,7 +128,8 @@ def _help(run: Work, made: Made) -> int:
         return 0
     found.prepare(made)
     jobs = (found.job(shard, made, {}) for shard in todo)
-    with closing(map_shards(help_with, jobs, run.worker_count(todo))) as computed:
+    workers = choose_workers(run.workers_wanted, len(todo), sum(shard.size for shard in todo))
+    with closing(map_shards(help_with, jobs, workers)) as computed:
         return sum(computed)
 
 
@@ -168,7 +169,7 @@ def _lead(run: Work, announce: Callable[[Made], None]) -> AnnotateReport:
         rejected.add(done, done.entries[part].file.layout.extra)
     with (
         ExitStack() as stack,
-        closing(map_shards(annotate_shard, map(job, todo), run.worker_count(todo))) as scans,
+        closing(map_rows(annotate_shard, map(job, todo), todo, run.workers_wanted)) as scans,
         progress_bar(f"Annotating {name}", len(todo)) as step,
         saving(save) as add,
     ):

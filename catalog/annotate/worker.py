@@ -4,20 +4,22 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
 
 from catalog.annotate.annotators.base import Annotator
-from catalog.annotate.compute import Computation, raised
+from catalog.annotate.compute import Computation, Computed, memory_of, raised
 from catalog.annotate.identity import Digests, refuse_edits
 from catalog.annotate.inputs import WHERE, Signatures, signatures, stem_of
 from catalog.annotate.rejected import REJECTED
-from catalog.annotate.reuse import hash_of
+from catalog.annotate.reuse import Memory, hash_of
 from catalog.annotate.watch import Watcher
 from catalog.build.index_file import index_file
 from catalog.build.scan import PartScan, Place, ShardScan
+from catalog.jobs.pool import Team
 from loaders import storage
 from loaders.errors import ShardcatError, raise_if_machine
 from loaders.formats.base import File, Options
@@ -54,10 +56,10 @@ def forget_function() -> None:
     _made.clear()
 
 
-def annotate_shard(job: Job) -> ShardScan:
+def annotate_shard(job: Job, team: Team | None = None) -> ShardScan:
     """Write the shard's sidecar, unless an interrupted run did, and index it."""
     with _claim(job, wait=True):
-        place, warnings = _written(job)
+        place, warnings = _written(job, team)
     path, lookup = place.path, storage.Snapshot()
     default = False if job.annotator.IS_INDEXED else None
     with storage.reading(path, "arrow"), storage.open_local(path, lookup) as local:
@@ -113,16 +115,14 @@ def _lock(claims: Path, name: object, wait: bool) -> Iterator[None]:
         yield
 
 
-def _written(job: Job) -> tuple[Place, list[str]]:
+def _written(job: Job, team: Team | None = None) -> tuple[Place, list[str]]:
     """The result's place, with any warnings."""
     place, warnings = _place(job), []
     discard_if_damaged(place.path)
     if not _exists(place.path):
-        watcher = _watcher(job)
-        folders = job.folder.path, job.inherited or job.folder.path
-        work = Computation(job.annotator, watcher, job.shard, folders, job.dependents)
-        table = _with_notes(job, work.table(job.batch_size), work)
-        if watcher.needed_plain_types:
+        work, memory = _in_ranges(job, team) if team else _computed(job), _memory(job)
+        table = _with_notes(job, work.table(job.shard), work)
+        if work.needed_plain_types:
             warnings.append(
                 f"{job.shard.path} has irregular JSON that the function cannot take as written. "
                 "It was called again with missing keys as null, and mixed values as floats or "
@@ -137,10 +137,30 @@ def _written(job: Job) -> tuple[Place, list[str]]:
         ):
             _write(table, job.shard.rows, str(scratch))
             seal(scratch)
-            content_hash = hash_of(storage.map_file(str(scratch))) if work.memory else ""
-        if work.memory:
-            work.memory.save(place.path, content_hash)
+            content_hash = hash_of(storage.map_file(str(scratch))) if memory else ""
+        if memory:
+            memory.save(work.noted, place.path, content_hash)
     return place, warnings
+
+
+def _computed(job: Job, span: range | None = None) -> Computed:
+    work = Computation(job.annotator, _watcher(job), job.shard, job.dependents)
+    done = work.run(span or range(job.shard.rows), job.batch_size, _memory(job))
+    if span:
+        done.compact()
+    return done
+
+
+def _in_ranges(job: Job, team: Team) -> Computed:
+    """The function gets the same batches as from one worker."""
+    done, spans = Computed(), team.spans(job.shard.rows, job.shard.size, job.batch_size)
+    for later in team.map(partial(_computed, job), spans):
+        done.extend(later)
+    return done
+
+
+def _memory(job: Job) -> Memory | None:
+    return memory_of(job.annotator, job.shard, (job.folder.path, job.inherited or job.folder.path))
 
 
 def _write(table: pa.Table, rows: int, path: str) -> None:
@@ -197,7 +217,7 @@ def _watcher(job: Job) -> Watcher:
     return _made[job.run]
 
 
-def _with_notes(job: Job, table: pa.Table, work: Computation) -> pa.Table:
+def _with_notes(job: Job, table: pa.Table, work: Computed) -> pa.Table:
     read = {WHERE, *work.columns_read}
     inputs = {name: value for name, value in signatures(job.shard).items() if name in read}
     metadata = {_INPUTS: json.dumps(inputs)} if inputs else {}

@@ -2,33 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from catalog.build.helping import Helping
+from catalog.build.measures import Measures
 from catalog.db import types
+from catalog.jobs.pool import Team
 from loaders import formats, settings
-from loaders.arrays.columns import Ints, is_list
-from loaders.arrays.json_text import JSON, parsed
+from loaders.arrays.columns import Ints
+from loaders.arrays.json_text import JSON
 from loaders.arrays.names import row_name
 from loaders.arrays.widen import (
-    MARKERS,
     TEXT,
     conform,
-    has_big_integers,
     is_scalar,
     widened,
-    without_markers,
 )
 from loaders.formats.base import Chunk, File
-from loaders.media.sniff import are_images, may_be_image
 from loaders.storage import reading
 
-_LONGEST_MARKER = max(map(len, MARKERS))
 _PLAIN = TEXT, pa.int64(), pa.float64(), pa.bool_()
-_FEW_ROWS = 128
 
 
 @dataclass
@@ -68,11 +64,25 @@ class FileIndex:
     spans: tuple[Ints, Ints] | None = None
 
 
-def index_file(file: File, format_name: str, choice: Callable[[str], bool | None]) -> FileIndex:
-    """`choice` says whether a field is payload, or None to decide by its first values."""
+def index_file(
+    file: File,
+    format_name: str,
+    choice: Callable[[str], bool | None],
+    team: Team | None = None,
+    keep: Callable[[Chunk], None] | None = None,
+) -> FileIndex:
+    """`choice` says whether a field is payload, or None to decide by its first values.
+
+    A `team` helps to decode the file, and `keep` is shown each chunk.
+    """
     fields: dict[str, _Field] = {}
     spans, rows, file.choice = [], 0, choice
     format, has_markers = formats.get(format_name), file.options.edition >= 3
+
+    def choices() -> dict[str, bool | None]:
+        return {name: found.payload for name, found in fields.copy().items()}
+
+    file.helpers = Helping(team, choices, keeps=keep is not None) if team else None
     with reading(file.path, format_name):
         for chunk in format.scan(file):
             file.check_rows(rows + chunk.rows)
@@ -84,6 +94,8 @@ def index_file(file: File, format_name: str, choice: Callable[[str], bool | None
                 fields[name].add(rows, chunk, file)
             spans += [chunk.spans] if chunk.spans else []
             rows += chunk.rows
+            if keep:
+                keep(chunk)
     index = FileIndex(rows, {name: found.finish(rows) for name, found in fields.items()})
     for found in index.fields.values() if has_markers and format_name == "jsonl" else ():
         if pa.types.is_floating(found.held.type):  # Python writes NaN for a missing number.
@@ -103,7 +115,7 @@ def _check_name(file: File, name: str) -> None:
 
 class _Field:
     def __init__(self, name: str, payload: bool | None, has_markers: bool) -> None:
-        self._name, self._payload, self._has_markers = name, payload, has_markers
+        self._name, self.payload, self._has_markers = name, payload, has_markers
         self._met_markers = False
         self._pieces: list[pa.Array] = []
         self._places: list[range | Ints] = []
@@ -119,57 +131,63 @@ class _Field:
             self._pieces.append(chunk.lengths[self._name])
             return
         array = chunk.values[self._name]
+        if isinstance(array, Measures):
+            return self._add_payload(array)
         if self._name in chunk.unread:
             self._need_payload(file)
-        self._bytes += chunk.unread.get(self._name) or _size(array)
-        if self._kind is None and may_be_image(array.type):
-            images = are_images(_first_values(array))
-            self._kind = None if images is None else "image" if images else ""
-        values = None if self._payload else _indexable(array)
-        if self._payload is None:
+        measures = Measures(array, chunk.unread.get(self._name, 0))
+        values = None if self.payload else _indexable(array)
+        if self.payload is None:
+            self._note_images(measures)
             self._decide(array, values)
-        if array.type == JSON:
-            self._note_type(JSON, array)
-            self._pieces.append(_json_lengths(array) if self._payload else array)
-            return
-        if self._payload:
-            self._note_type(types.index_type(array.type) or TEXT, array)
-            self._pieces.append(types.lengths(array))
-            return
-        if values is None:
-            values = conform(array, TEXT)
-        self._note_type(values.type, values)
-        self._pieces.append(values)
+        if self.payload:
+            return self._add_payload(measures)
+        self._bytes += measures.size
+        self._note_images(measures)
+        if array.type != JSON and values is not array:
+            measures = Measures(array := conform(array, TEXT) if values is None else values)
+        self._note_type(array.type, measures)
+        self._pieces.append(array)
+
+    def _add_payload(self, measures: Measures) -> None:
+        self._bytes += measures.size
+        self._note_images(measures)
+        self._note_type(measures.type, measures)
+        self._pieces.append(measures.lengths)
+
+    def _note_images(self, measures: Measures) -> None:
+        if self._kind is None and measures.are_images is not None:
+            self._kind = "image" if measures.are_images else ""
 
     def _need_payload(self, file: File) -> None:
-        if self._payload is False:
+        if self.payload is False:
             raise file.bad(
                 f"holds {self._name!r} as a whole file per row",
                 "Do not --index it. If another shard has that column as paths, drop the dataset, "
                 "and build that shard alone with --files.",
             )
-        if self._payload is None:  # Those so far were blank.
+        if self.payload is None:  # Those so far were blank.
             self._pieces = list(map(types.lengths, self._pieces))
-        self._payload = True
+        self.payload = True
 
     def _decide(self, array: pa.Array, values: pa.Array | None) -> None:
         if values is not None and types.is_blank(values):
             return
-        self._payload = (
+        self.payload = (
             values is None
             or self._kind == "image"
             or (self._kind == "tensor" and pa.types.is_nested(array.type))
             or types.is_large(values, row_name(self._name, ()))
         )
-        if self._payload:
+        if self.payload:
             self._pieces = list(map(types.lengths, self._pieces))
 
-    def _note_type(self, kind: pa.DataType, array: pa.Array) -> None:
-        if self._has_markers and array.type == TEXT != self._type and _are_markers(array):
+    def _note_type(self, kind: pa.DataType, measures: Measures) -> None:
+        if self._has_markers and self._type != TEXT and measures.are_markers:
             self._met_markers = True
             return
         self._big = self._big or (
-            (self._kind != "tensor" or not self._payload) and _has_big_integers(array)
+            (self._kind != "tensor" or not self.payload) and measures.has_big_integers
         )
         self._type = widened(self._type, kind, self._big)
 
@@ -177,55 +195,17 @@ class _Field:
         only_markers = self._met_markers and pa.types.is_null(self._type)
         if self._met_markers and not is_scalar(self._type):
             self._type = TEXT
-        kind = pa.int64() if self._payload else self._type
+        kind = pa.int64() if self.payload else self._type
         # The copy also lets go of the file's map, and of the payload beside these values.
         held = pa.concat_arrays([conform(piece, kind) for piece in self._pieces])
         places = None
         if len(held) < rows:
             some = (np.arange(p.start, p.stop) if isinstance(p, range) else p for p in self._places)
             places = np.concatenate(list(some))
-        facts = self._payload, self._kind or "", self._type, self._big, self._bytes
+        facts = self.payload, self._kind or "", self._type, self._big, self._bytes
         return FieldIndex(rows, held, places, *facts, only_markers)
 
 
 def _indexable(array: pa.Array) -> pa.Array | None:
     """A cast takes its time even where it changes nothing."""
     return array if array.type in _PLAIN else types.indexable(array)
-
-
-def _has_big_integers(array: pa.Array) -> bool:
-    """Python gets through a few values before Arrow has started."""
-    if len(array) > _FEW_ROWS or array.type != pa.int64():
-        return has_big_integers(array)
-    return any(abs(value) > 2**53 for value in array.to_pylist() if value)
-
-
-def _are_markers(texts: pa.Array) -> bool:
-    if len(texts) and (texts[0].as_py() or "") not in MARKERS:
-        return False
-    are_short = (pc.max(pc.binary_length(texts)).as_py() or 0) <= _LONGEST_MARKER
-    return are_short and without_markers(texts).null_count == len(texts)
-
-
-def _json_lengths(array: pa.Array) -> pa.Array:
-    """A list has as many items as it would in a plain type. Anything else counts its text."""
-    pairs = zip(array.storage.to_pylist(), types.lengths(array).to_pylist(), strict=True)
-    counts = [len(parsed(text)) if text and text[0] == "[" else size for text, size in pairs]
-    return pa.array(counts, pa.int64())
-
-
-def _first_values(array: pa.Array) -> list[Any]:
-    """A few that are neither null nor empty. Not every layout can be filtered."""
-    filled = array.is_valid()
-    if is_list(array.type):
-        filled = pc.greater(pc.list_value_length(array), 0)
-    return [array[at].as_py() for at in pc.indices_nonzero(filled)[:8].to_pylist()]
-
-
-def _size(array: pa.Array) -> int:
-    if array.null_count == len(array):
-        return 0
-    try:
-        return int(array.nbytes)
-    except pa.ArrowException:  # Not every layout can say how much of its buffers it uses.
-        return int(array.get_total_buffer_size())

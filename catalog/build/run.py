@@ -10,6 +10,7 @@ import pyarrow as pa
 from catalog.build import commit, idle_options, renaming, retype, spans
 from catalog.build.autosave import saving
 from catalog.build.inferred import Facts, infer
+from catalog.build.leaving import Allowance
 from catalog.build.media_columns import unite_media
 from catalog.build.plan import BuildPlan, KnownShard, load_known, make_plan, recipe_of
 from catalog.build.request import Request, resolve
@@ -20,7 +21,8 @@ from catalog.db import records, views
 from catalog.db.connection import Connection, open_if_built, scalar, transaction
 from catalog.db.locks import CatalogFile, LockedError
 from catalog.db.records import Dataset, Settings
-from catalog.jobs.pool import THREADED_BYTES, choose_workers, group_size, map_shards
+from catalog.jobs.cluster import Cluster
+from catalog.jobs.pool import THREADED_BYTES, Team, map_dividing
 from loaders import formats, storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.progress import log, progress_bar, warn_all
@@ -172,6 +174,7 @@ class _Build:
         self._totals, self._all_scanned = before.totals, False
         self._retyping = retype.Retyping() if self._start_over else before.retyping
         self._scanned: set[str] = set()
+        self._allowance: Allowance | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -230,11 +233,19 @@ class _Build:
         suffixes = {os.path.splitext(task.parts[""].place.path)[1] for task in tasks}
         threaded = min((THREADED_BYTES.get(suffix, 0) for suffix in suffixes), default=0)
         sizes = [task.size for task in tasks]
-        workers = choose_workers(self._request.workers, len(tasks), sum(sizes), threaded)
+        workers = self._request.workers
+        if not isinstance(workers, Cluster):  # Its nodes are not those that train.
+            self._allowance = Allowance.of(self._id, self._dataset, sizes)
         self._rules = self._current_rules()
         jobs = ((self._rules, task) for task in tasks)
+
+        def can_divide(at: int) -> bool:
+            place = tasks[at].parts[""].place
+            name = place.format or self._rules.format or formats.by_name(place.path)
+            return bool(name and formats.get(name).takes_helpers)
+
         with (
-            closing(map_shards(_scan, jobs, workers, group_size(sizes, workers))) as scans,
+            closing(map_dividing(_scan, jobs, sizes, workers, can_divide, threaded, True)) as scans,
             progress_bar(f"Scanning {report.dataset}", len(tasks)) as step,
             saving(self._commit) as save,
         ):
@@ -268,7 +279,7 @@ class _Build:
         text = [*s.options.text, *(homes if s.options.edition >= 3 else ())]
         options = replace(s.options, text=text, types=self._retyping.types)
         given = s.format, options, s.sidecars_only, s.skip_bad_rows, named
-        return Rules(*given, decided, homes, self._id, s.has_key_split)
+        return Rules(*given, decided, homes, self._id, s.has_key_split, self._allowance)
 
     def _settled(self, scan: ShardScan, task: ShardTask) -> ShardScan:
         """The scan, redone if a shard ahead of it has since made other fields payload."""
@@ -413,8 +424,8 @@ def _met_so_far(dataset: Dataset) -> Settings:
     )
 
 
-def _scan(job: tuple[Rules, ShardTask]) -> ShardScan:
-    return scan_shard(*job)
+def _scan(job: tuple[Rules, ShardTask], team: Team | None) -> ShardScan:
+    return scan_shard(*job, team)
 
 
 def _text(value: str) -> str:

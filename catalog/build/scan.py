@@ -1,12 +1,16 @@
 """The work of a build on one shard. It touches no database, so it can run anywhere."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from catalog.build import sidecars, spans
 from catalog.build.index_file import FieldIndex, FileIndex, index_file
+from catalog.build.leaving import Allowance
 from catalog.build.path_columns import NamedFiles, Seen
+from catalog.jobs.pool import Team
 from loaders import formats, storage
 from loaders.arrays.names import row_name
 from loaders.errors import ShardcatError, raise_if_machine
@@ -90,6 +94,7 @@ class Rules:
     build: str = ""
     """It differs from build to build."""
     has_key_split: bool = False
+    allowance: Allowance | None = None
 
     def choice(self, part: str, field: str) -> bool | None:
         for name in (f"{part}_{field}", part) if part else (row_name(field, ()),):
@@ -132,7 +137,7 @@ class ShardScan:
         return {key: f.payload for key, f in self.fields().items() if f.payload is not None}
 
 
-def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
+def scan_shard(rules: Rules, task: ShardTask, team: Team | None = None) -> ShardScan:
     """What is new about a shard and its sidecars. A bad file is a result, not an exception.
 
     The machine's failure is an exception.
@@ -140,10 +145,10 @@ def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
     scan, todo = ShardScan(task.shard), task.parts[""]
     try:
         for part, todo in task.parts.items():
-            with reading(todo.place.path, "a sidecar" if part else "a shard"):
-                _scan_part(rules, part, todo, scan)
+            with reading(todo.place.path, "a sidecar" if part else "a shard"), ExitStack() as stack:
+                _scan_part(rules, part, todo, scan, None if part else team, stack)
         if _has_new_count(task, scan):
-            return scan_shard(rules, task.afresh())
+            return scan_shard(rules, task.afresh(), team)
         _count_rows(task, scan)
         _check_ids(rules, scan)
     except Exception as error:
@@ -155,7 +160,9 @@ def scan_shard(rules: Rules, task: ShardTask) -> ShardScan:
     return scan
 
 
-def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None:
+def _scan_part(
+    rules: Rules, part: str, todo: PartTask, scan: ShardScan, team: Team | None, stack: ExitStack
+) -> None:
     path, before = todo.place.path, None if scan.is_new else todo.before
     lookup = Hashing()  # A snapshot, so an object cannot change part-way through.
     stamp = todo.place.stat(lookup)
@@ -197,7 +204,9 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     member = None if todo.place.members else zips.member(path, lookup)
     is_sampled = stamp.size > storage.WHOLE_HASH_BYTES and not (todo.place.members or member)
     whole = lookup.watch(path) if is_sampled and not is_url(path) else None
-    index = index_file(file, name, lambda field: rules.choice(part, field))
+    leaver = rules.allowance.leaver(file, stamp, stack) if rules.allowance and not part else None
+    keep = leaver.add if leaver else None
+    index = index_file(file, name, partial(rules.choice, part), team, keep)
     if member:
         _note_member(file, name, member, index)
     seen = None
@@ -224,6 +233,8 @@ def _scan_part(rules: Rules, part: str, todo: PartTask, scan: ShardScan) -> None
     if part and formats.get(name).parse:
         # A manifest holds one offset a row, the shard's, so a text sidecar is read from the cache.
         file.layout.cached, file.layout.cache_bytes = True, file.layout.cache_bytes or stamp.size
+    if leaver:
+        leaver.publish(todo.place.root, todo.place.relative, name, index.rows)
     scan.parts[part] = PartScan(todo.place, stamp, name, file.layout, index, todo.companions, seen)
     scan.warnings += file.warnings
     scan.remarks += file.remarks

@@ -27,7 +27,7 @@ from loaders.formats.base import (
     empty_chunk,
     narrowed,
 )
-from loaders.formats.shapes import note_tensors
+from loaders.formats.shapes import note_tensors, tensor_shapes
 from loaders.formats.unpacked_size import declared_size, dictionary_bytes
 from loaders.storage.sealed import SEALED, Sealed, SealedMaps, blocks_of, sealed_length
 
@@ -66,7 +66,8 @@ def scan(file: File) -> Iterator[Chunk]:
         layout.cached = layout.cached or not _lies_in(batch, content)
         batch = ray_tensors.shaped(batch) if has_tensors else batch
         for start in range(0, batch.num_rows, _CHUNK_ROWS):
-            note_tensors(file, (chunk := chunk_of(batch.slice(start, _CHUNK_ROWS))).values)
+            chunk = chunk_of(batch.slice(start, _CHUNK_ROWS))
+            note_tensors(file, tensor_shapes(chunk.values))
             yield chunk
     layout.cache_bytes = size if layout.cached else 0
     if isinstance(reader, pa.RecordBatchReader):

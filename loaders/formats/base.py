@@ -1,11 +1,11 @@
 """What a format declares, and what it is given."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal, Protocol, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -18,6 +18,8 @@ from loaders.errors import ShardcatError
 from loaders.formats import compression
 from loaders.storage import LIVE, Lookup, Stamp
 
+Task = TypeVar("Task")
+Notes = TypeVar("Notes")
 Fields: TypeAlias = Collection[str] | None
 """The fields to read. None is all of them."""
 Outputs: TypeAlias = dict[str, Callable[[Path], object]]
@@ -100,6 +102,8 @@ class File:
     """During a scan: whether the user said which dot ends a key."""
     skipped: dict[int, str] | None = None
     """During a scan with --skip-bad-rows: why each bad row is left out."""
+    helpers: "Helpers | None" = None
+    """During a scan, if the file is large enough to share among workers."""
     lookup: Lookup = field(default=LIVE, compare=False, repr=False)
     """Pass it to `storage` for this file and those beside it, to read the checked versions."""
 
@@ -167,6 +171,27 @@ class Chunk:
     """Offset and length of each row's record, if they can be read in place."""
     places: dict[str, Ints] = field(default_factory=dict)
     """For fields that few rows have: which rows. `values` then has only theirs."""
+    stored: Callable[[], pa.RecordBatch] | None = None
+    """Gives these rows as `batches` would, so that a build can leave them in the cache."""
+
+
+Decode: TypeAlias = Callable[[Task], Iterable[tuple[Chunk, Notes]]]
+"""Gives the chunks of a part of a file, each with whatever the scan must know of it."""
+
+
+class Helpers(Protocol):
+    """Each method gives what `decode` does for one task after another, and works ahead.
+
+    A scan must not look at the `values` of the chunks that it gets: payload has been taken out.
+    """
+
+    def in_threads(
+        self, decode: Decode[Task, Notes], tasks: Iterable[Task]
+    ) -> Iterator[tuple[Chunk, Notes]]: ...
+
+    def in_processes(
+        self, decode: Decode[Task, Notes], tasks: Iterable[Task]
+    ) -> Iterator[tuple[Chunk, Notes]]: ...
 
 
 @dataclass(frozen=True)
@@ -273,8 +298,12 @@ class Format:
     """Check the file, yield its rows in order, and fill in `file.layout`."""
     batches: Callable[[File, int, Fields], Iterator[pa.RecordBatch]]
     """The rows of one piece, all of one schema: over a map, unless the layout says cached."""
-    batches_with: Callable[[File, Ints, Fields], Iterator[tuple[int, pa.RecordBatch]]] | None = None
-    """If less than a piece can be decoded: batches with these sorted rows, and their starts."""
+    batches_with: (
+        Callable[[File, Ints, Fields], Iterator[tuple[int, pa.RecordBatch]] | None] | None
+    ) = None
+    """Batches with these sorted rows, and their starts. None if all the piece must be decoded."""
+    takes_helpers: bool = False
+    """`scan` makes use of `file.helpers`."""
     streams: bool = False
     """`batches` needs no whole copy of a remote or compressed file in the scratch folder."""
     parse: Callable[[bytes, Fields, File], dict[str, Any]] | None = None

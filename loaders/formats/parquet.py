@@ -1,10 +1,11 @@
 """Parquet. It has no random access, so row groups are read through the cache."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import BinaryIO
+from itertools import chain
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,7 @@ from loaders.formats.base import (
     empty_chunk,
     narrowed,
 )
-from loaders.formats.shapes import note_tensors
+from loaders.formats.shapes import note_tensors, tensor_shapes
 from loaders.formats.unpacked_size import USUAL_GROWTH, RowGroupSizes
 from loaders.media.sniff import may_be_image
 from loaders.storage.paths import is_url
@@ -33,6 +34,8 @@ _BATCH_ROWS, _BATCH_BYTES = 1 << 16, 16 << 20
 _GROUP_BYTES = 64 << 20
 _PAYLOAD_BYTES = 256
 _FOOTER_BYTES = 64 << 10  # pyarrow fetches this much of the end anyway.
+_Found: TypeAlias = tuple[int, int, dict[str, list[Sequence[int]]]]
+"""A chunk's row group, its decoded bytes, and the shapes of its tensors."""
 
 
 def scan(file: File) -> Iterator[Chunk]:
@@ -55,24 +58,49 @@ def scan(file: File) -> Iterator[Chunk]:
             for name in unread
         ]
         _check_decoded_size(file, parquet, RowGroupSizes(parquet, content, unread), stored)
-        wanted = [name for name in parquet.schema_arrow.names if name not in unread]
-        has_tensors = ray_tensors.are_in(parquet.schema_arrow)
-        for group in range(parquet.num_row_groups):
-            if piece_bytes >= _PIECE_BYTES and parquet.metadata.row_group(group).num_rows:
+        # Threads would share one connection to a store.
+        helpers = None if is_url(file.path) else file.helpers
+
+        def decode(group: int) -> Iterator[tuple[Chunk, _Found]]:
+            own = _reader(file, content, metadata) if helpers else parquet
+            return _chunks_in(file, own, group, schema, unread)
+
+        groups, last = range(parquet.num_row_groups), 0
+        found = (
+            helpers.in_threads(decode, groups)
+            if helpers
+            else chain.from_iterable(map(decode, groups))
+        )
+        for chunk, (group, size, shapes) in found:
+            if group != last and piece_bytes >= _PIECE_BYTES:
                 first_groups.append(group)
                 layout.pieces.append(rows)
                 piece_bytes = 0
-            for batch in _read_group(file, parquet, group, wanted if unread else None):
-                batch = ray_tensors.shaped(batch) if has_tensors else batch
-                note_tensors(file, (chunk := chunk_of(batch)).values)
-                chunk = _with_unread(chunk, schema, unread)
-                rows += batch.num_rows
-                piece_bytes += (size := batch.get_total_buffer_size() + sum(chunk.unread.values()))
-                layout.cache_bytes += size
-                settings.check_unpacked(file.path, layout.cache_bytes, stored)
-                yield chunk
+            note_tensors(file, shapes)
+            last, rows, piece_bytes = group, rows + chunk.rows, piece_bytes + size
+            layout.cache_bytes += size
+            settings.check_unpacked(file.path, layout.cache_bytes, stored)
+            yield chunk
     if len(first_groups) > 1:
         layout.extra["groups"] = first_groups
+
+
+def _chunks_in(
+    file: File,
+    parquet: "pa.parquet.ParquetFile",
+    group: int,
+    schema: pa.Schema,
+    unread: dict[str, float],
+) -> Iterator[tuple[Chunk, _Found]]:
+    wanted = [name for name in schema.names if name not in unread] if unread else None
+    has_tensors = ray_tensors.are_in(parquet.schema_arrow)
+    for batch in _read_group(file, parquet, group, wanted):
+        batch = ray_tensors.shaped(batch) if has_tensors else batch
+        shapes = tensor_shapes((chunk := chunk_of(batch)).values)
+        chunk.stored = None if unread else partial(narrowed, batch, None)
+        chunk = _with_unread(chunk, schema, unread)
+        size = batch.get_total_buffer_size() + sum(chunk.unread.values())
+        yield chunk, (group, size, shapes)
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
@@ -86,7 +114,7 @@ def batches_with(file: File, rows: Ints, fields: Fields) -> Iterator[tuple[int, 
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         bounds = np.cumsum([0, *(group.num_rows for group in groups)])
         for group in np.unique(bounds.searchsorted(rows, "right") - 1).tolist():
-            start, last = int(bounds[group]), rows[rows < bounds[group + 1]][-1]
+            start, last = int(bounds[group]), rows[rows.searchsorted(bounds[group + 1]) - 1]
             for batch in _fields_in(file, parquet, [group], fields):
                 yield start, batch
                 if (start := start + batch.num_rows) > last:
@@ -176,22 +204,28 @@ def _open(
     content: pa.NativeFile | None = None,
     metadata: "pa.parquet.FileMetaData | None" = None,
 ) -> "pa.parquet.ParquetFile":
-    import pyarrow.parquet as pq
-
     content = _content(file) if content is None else content
-    parquet = pq.ParquetFile(
-        content,
-        metadata=metadata,
-        page_checksum_verification=True,
-        pre_buffer=False,
-        coerce_int96_timestamp_unit=file.layout.extra.get(int96.UNIT),
-    )
+    parquet = _reader(file, content, metadata)
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     declared = sum(
         max(group.total_byte_size, settings.ROW_BYTES * group.num_rows) for group in groups
     )
     settings.check_unpacked(file.path, declared, content.size())
     return parquet
+
+
+def _reader(
+    file: File, content: pa.NativeFile, metadata: "pa.parquet.FileMetaData | None"
+) -> "pa.parquet.ParquetFile":
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(
+        content,
+        metadata=metadata,
+        page_checksum_verification=True,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=file.layout.extra.get(int96.UNIT),
+    )
 
 
 def _read_group(
@@ -242,6 +276,7 @@ FORMAT = Format(
     suffixes=(".parquet", ".pq", ".parq"),
     magic=rb"PAR[1E]",
     scan=scan,
+    takes_helpers=True,
     streams=True,
     batches=batches,
     batches_with=batches_with,

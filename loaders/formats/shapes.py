@@ -19,19 +19,26 @@ def note_shapes(file: File, field: str, shapes: Iterable[Sequence[int]]) -> None
         noted[field] = list(inner) if noted.get(field, list(inner)) == list(inner) else None
 
 
-def note_tensors(file: File, columns: Mapping[str, pa.Array]) -> None:
+def note_tensors(file: File, shapes: Mapping[str, Iterable[Sequence[int]]]) -> None:
+    for name, some in shapes.items():
+        note_shapes(file, name, some)
+
+
+def tensor_shapes(columns: Mapping[str, pa.Array]) -> dict[str, list[Sequence[int]]]:
     """For those of the Arrow columns whose rows come as tensors of several axes."""
+    shapes: dict[str, list[Sequence[int]]] = {}
     for name, array in columns.items():
         kind = array.type
         if isinstance(kind, pa.FixedShapeTensorType):
-            note_shapes(file, name, [kind.shape])
+            shapes[name] = [kind.shape]
         elif is_list(kind) and is_list(kind.value_type) and _is_tensor(kind):
             least, most = [0], [0]
             while is_list((array := array.flatten()).type) and len(array):
                 low, high = pc.min_max(pc.list_value_length(array)).as_py().values()
                 least.append(low)
                 most.append(high)
-            note_shapes(file, name, [least, most] if len(array) else [])
+            shapes[name] = [least, most] if len(array) else []
+    return shapes
 
 
 def _is_tensor(kind: pa.DataType) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,19 @@ from loaders.storage.zips.archive import OnDisk
 
 RECHECK_SECONDS = 1.0
 _LEAST_PIECE_BYTES = 64 << 10  # Below it, requests and maps cost more than they spare.
+
+
+class Identity(NamedTuple):
+    """All that a file's rows depend on, as it was indexed."""
+
+    place: tuple[str, str]
+    """Its root's folder, and its path from there."""
+    stamp: tuple[Any, ...]
+    format: str
+    pieces: list[int]
+    extra: str
+    options: str
+    rows: int
 
 
 class FileTable:
@@ -157,11 +170,11 @@ class FileTable:
         datasets = texts_in(self._datasets)[self.shard_of]
         return list(zip(*columns, datasets.tolist(), strict=True))
 
-    def identity(self, index: int) -> tuple[Any, ...]:
-        """All that a file's rows depend on, as it was indexed."""
-        root, *facts, part, pieces, extra, _, _, dataset = self._rows[index]
+    def identity(self, index: int) -> Identity:
+        root, path, *stamp, format, part, pieces, extra, _, _, dataset = self._rows[index]
         options = "" if part else self._spelled_options[dataset]
-        return self._roots[root], facts, pieces, extra, options, int(self.rows[index])
+        place, rows = (self._roots[root], path), int(self.rows[index])
+        return Identity(place, tuple(stamp), format, pieces, extra, options, rows)
 
     @cached_property
     def _spelled_options(self) -> dict[str, str]:

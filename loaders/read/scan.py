@@ -29,6 +29,7 @@ from loaders.read.gather.source import parsed
 from loaders.read.gather.spans import Form
 from loaders.read.gather.tables import Constants
 from loaders.read.shard_file import ShardFile
+from loaders.storage.paths import is_url
 from loaders.storage.staged import NOTHING, Staged
 
 
@@ -55,9 +56,22 @@ class Shard:
         return self.entries[""].file.path
 
     @property
+    def size(self) -> int:
+        """Of its own file."""
+        return self.entries[""].stamp.size
+
+    @property
     def chosen(self) -> Ints | None:
         """The rows that `batches` gives, unless it gives all."""
         return None
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether reading a `span` of its rows needs no copy of a whole file."""
+        return not any(
+            is_url(entry.file.path) or (entry.cached and not entry.format.streams)
+            for entry in self.entries.values()
+        )
 
     def with_paths(self) -> Self:
         """The same, but its columns of `--files` give their paths and not the files' content."""
@@ -71,12 +85,14 @@ class Shard:
         only: Ints | None = None,
         as_arrow: bool = False,
         spans_as: Form = "file",
+        span: range | None = None,
     ) -> Iterator["Scanned"]:
         """These columns, or all, of `rows` rows at a time, less bad rows and any not in `only`.
 
         Values are those that a manifest's reader gathers. `as_arrow`, Arrow columns stay so.
+        With a `span`, only those rows are read.
         """
-        own = self.entries[""]
+        own, span = self.entries[""], span or range(self.rows)
         notes = [Spans.of(own.file)]
         parts = [p if p.name else p.with_spans(notes) for p in parts_of(self.dataset, names)]
         inferred = [
@@ -85,7 +101,7 @@ class Shard:
             if part.name == INFERRED
         ]
         files = [
-            (part, entry, _recut(entry, part.fields, rows))
+            (part, entry, _recut(entry, part.fields, rows, span))
             for part in parts
             if (entry := self.entries.get(part.name))
         ]
@@ -93,7 +109,7 @@ class Shard:
         if only is not None:
             is_wanted[only] = True
         is_wanted[list(own.file.bad_rows)] = False
-        for start in range(0, self.rows, rows):
+        for start in span[::rows]:
             readers = [
                 PartReader(
                     part,
@@ -104,7 +120,7 @@ class Shard:
                 )
                 for part, entry, batches in files
             ]
-            numbers = start + np.flatnonzero(is_wanted[start : start + rows])
+            numbers = start + np.flatnonzero(is_wanted[start : min(start + rows, span.stop)])
             if len(numbers):
                 zeros = np.zeros_like(numbers)
                 at = Locations((self.id << 32) + numbers, zeros, numbers, zeros, zeros)
@@ -113,7 +129,11 @@ class Shard:
             next(batches, None)  # The end of a file is where its row count is checked.
 
     def batches(
-        self, names: Sequence[str] | None, rows: int, spans_as: Form = "file"
+        self,
+        names: Sequence[str] | None,
+        rows: int,
+        spans_as: Form = "file",
+        span: range | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """Arrow batches with `sample_id` and these columns, or all. Images stay encoded."""
         infos = {c.name: c for c in self.dataset.columns if names is None or c.name in names}
@@ -121,7 +141,7 @@ class Shard:
         typed = {n: c for n, c in infos.items() if c.part or not self.dataset.unscanned}
         if (only := self.chosen) is not None and not len(only):
             return
-        for scanned in self.scan(names, rows, only, as_arrow=True, spans_as=spans_as):
+        for scanned in self.scan(names, rows, only, as_arrow=True, spans_as=spans_as, span=span):
             at = scanned.at
             found = dict.fromkeys(["sample_id", *infos, *(names or ())], pa.nulls(len(at)))
             found |= {name: _as_arrow(c, typed.get(name)) for name, c in scanned.read(at).items()}
@@ -177,12 +197,12 @@ def _as_arrow(column: Column | pa.Array, info: ColumnInfo | None) -> pa.Array:
     return as_written(column)
 
 
-def _recut(entry: ShardFile, fields: Fields, rows: int) -> Iterator[pa.RecordBatch]:
+def _recut(entry: ShardFile, fields: Fields, rows: int, span: range) -> Iterator[pa.RecordBatch]:
     """A file's stored batches, recut so that all but the last have `rows` rows."""
     entry.check()
     held: list[pa.RecordBatch] = []
     count = 0
-    for batch in entry.all_batches(fields):
+    for batch in entry.all_batches(fields, span):
         while count + batch.num_rows >= rows:
             held.append(batch.slice(0, rows - count))
             yield held[0] if len(held) == 1 else pa.concat_batches(held)

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, pairwise
 
+import numpy as np
 import pyarrow as pa
 
 from loaders import formats, storage
@@ -170,14 +171,32 @@ class ShardFile:
             return self.format.folder.member(self.file, row)
         return f"{self.file.path} row {row:,}"
 
-    def all_batches(self, fields: Fields = None) -> Iterator[pa.RecordBatch]:
-        """The whole file in order, past the cache. Any Arrow code may be given these batches."""
-        pieces = range(len(self.file.layout.pieces))
-        batches = chain.from_iterable(self.piece_batches(piece, fields) for piece in pieces)
+    def all_batches(
+        self, fields: Fields = None, span: range | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """The whole file or these rows in order, past the cache. Any Arrow code may take them."""
+        batches: Iterator[pa.RecordBatch]
+        if span is None or len(span) == self.rows:
+            pieces = range(len(self.file.layout.pieces))
+            batches = chain.from_iterable(self.piece_batches(piece, fields) for piece in pieces)
+        else:
+            batches = self._between(span, fields)
         for batch in (b if all(map(are_sound, b.columns)) else None for b in batches):
             if batch is None:
                 raise self.file.bad("has damaged Arrow offsets")
             yield batch
+
+    def _between(self, span: range, fields: Fields) -> Iterator[pa.RecordBatch]:
+        """Whoever has a piece's last row reads to its end, where the checks are."""
+        bounds = [*self.file.layout.pieces, self.rows]
+        for piece, (first, end) in enumerate(pairwise(bounds)):
+            if not len(rows := np.arange(max(first, span.start), min(end, span.stop))):
+                continue
+            for start, batch in self.batches_from(piece, fields, None, rows):
+                if start >= span.stop:
+                    break
+                if (skipped := max(span.start - start, 0)) < len(batch):
+                    yield batch.slice(skipped, span.stop - start - skipped)
 
     def batches_from(
         self, piece: int, fields: Fields, guard: SealedMaps | None, only: Ints | None
@@ -186,8 +205,9 @@ class ShardFile:
         # A shard that was never opened must be read to its end, for its row count to be checked.
         if only is not None and self.format.batches_with and self.stamp.hash:
             with self.reading():
-                yield from self.format.batches_with(self.file, only, fields)
-            return
+                if (some := self.format.batches_with(self.file, only, fields)) is not None:
+                    yield from some
+                    return
         start = self.file.layout.pieces[piece]
         for batch in self.piece_batches(piece, fields, guard):
             rows = batch.num_rows

@@ -9,8 +9,10 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
@@ -92,30 +94,31 @@ class Cache:
             tries += 1
 
     def _made(self, key: str, make: Make, expected: int | None) -> Entry:
-        target, taken = self._path(key), 0
-
-        def grow(size: int) -> None:
-            nonlocal taken
-            if size > taken:
-                taken = on_disk(max(size, expected or 0))
-                self._resize(scratch, taken, must=expected is None)
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            yield from make()  # Not before there is room.
-
-        with scratch_for(target) as scratch:
+        with self.drafts(key) as new_draft:
             if found := self.find(key):
                 return found
-            try:
-                self._resize(scratch, entry.write(scratch, batches(), grow))
-                made = entry.seal(scratch, target)
-            except BaseException:
-                with suppress(OSError):
-                    self._resize(scratch, 0)
-                raise
-            with self._ledger():  # A listing under way could miss both names.
-                scratch.replace(target)
-            return made
+            draft = new_draft(expected)
+            for batch in make():
+                draft.add(batch)
+            return replace(draft.finish(), path=draft.publish(key))
+
+    @contextmanager
+    def drafts(self, name: str) -> Iterator[Callable[[int | None], "Draft"]]:
+        """Yield a maker of drafts, which takes `expected` as `get` does.
+
+        One thread of the machine is in a block of this name. Unpublished drafts end with it.
+        """
+        self._home.place("entries")
+        with scratch_for(self._path(name)) as scratch, ExitStack() as stack:
+            numbers = count(int(scratch.suffix[1:], 16))
+
+            def new_draft(expected: int | None) -> Draft:
+                path = scratch.with_suffix(f".{next(numbers) % 16**8:08x}")
+                draft = stack.enter_context(closing(Draft(self, path, expected)))
+                draft.reserve(entry.SUM_BYTES)
+                return draft
+
+            yield new_draft
 
     def discard(self, key: str) -> None:
         """Remove an entry, unless some process has it mapped."""
@@ -218,3 +221,35 @@ class Cache:
     def _evict(self, path: Path, status: os.stat_result) -> None:
         if not entry.is_pinned(path, otherwise=path.unlink):
             self._used -= on_disk(status.st_size)
+
+
+class Draft:
+    """An entry that is being written. It takes room, and no reader finds it until it has a key."""
+
+    def __init__(self, cache: Cache, path: Path, expected: int | None) -> None:
+        self._cache, self._path, self._expected, self._taken = cache, path, expected, 0
+        self._writer = entry.Writer(path, self.reserve)
+        self.add = self._writer.add
+
+    def reserve(self, size: int) -> None:
+        if size > self._taken:
+            self._taken = on_disk(max(size, self._expected or 0))
+            self._cache._resize(self._path, self._taken, must=self._expected is None)
+
+    def finish(self) -> Entry:
+        self._cache._resize(self._path, self._writer.finish())
+        return entry.seal(self._path)
+
+    def publish(self, key: str) -> str:
+        """After `finish`. Returns the entry's path."""
+        with self._cache._ledger():  # A listing under way could miss both names.
+            return str(self._path.replace(self._cache._path(key)))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._writer.close()
+        if self._path.exists():
+            with suppress(OSError):
+                self._path.chmod(0o600)  # A finished one is read-only.
+                self._cache._resize(self._path, 0)
+            self._path.unlink(missing_ok=True)

@@ -8,11 +8,10 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,7 +20,7 @@ import xxhash
 
 from loaders.storage.atomic import flock
 
-_SUM_BYTES = 8
+SUM_BYTES = 8
 _ALWAYS_CHECKED = 1 << 20
 _SECOND = 10**9
 
@@ -37,7 +36,7 @@ class Entry:
 
     def batches(self) -> list[pa.RecordBatch]:
         source, batches = pa.BufferReader(self.content), []
-        while source.tell() < self.content.size - _SUM_BYTES:
+        while source.tell() < self.content.size - SUM_BYTES:
             batches += pa.ipc.open_stream(source)
         return batches
 
@@ -51,20 +50,35 @@ class Entry:
         return not (is_same and os.path.samestat(now, then))
 
 
-def write(path: Path, batches: Iterable[pa.RecordBatch], grow: Callable[[int], None]) -> int:
-    """Write all but the checksum. `grow` hears of each size first. Returns the entry's size."""
-    with pa.OSFile(str(path), "wb") as sink:
-        grow(_SUM_BYTES)
-        for _, alike in groupby(batches, lambda batch: batch.schema.serialize().to_pybytes()):
-            writer = None
-            for batch in alike:
-                more = _size_of(batch) + _SUM_BYTES
-                grow(sink.tell() + more)
-                writer = writer or pa.ipc.new_stream(sink, batch.schema)
-                writer.write_batch(batch)
-            assert writer is not None
-            writer.close()
-        return int(sink.tell()) + _SUM_BYTES
+class Writer:
+    """Writes all of an entry but its checksum. `grow` hears of each size first."""
+
+    def __init__(self, path: Path, grow: Callable[[int], None]) -> None:
+        self._sink, self._grow = pa.OSFile(str(path), "wb"), grow
+        self._stream: pa.ipc.RecordBatchStreamWriter | None = None
+        self._schema = b""
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        if (schema := batch.schema.serialize().to_pybytes()) != self._schema:
+            self._end_stream()
+        self._grow(self._sink.tell() + _size_of(batch) + SUM_BYTES)
+        self._stream = self._stream or pa.ipc.new_stream(self._sink, batch.schema)
+        self._schema = schema
+        self._stream.write_batch(batch)
+
+    def finish(self) -> int:
+        """Returns the entry's size."""
+        with self._sink:
+            self._end_stream()
+            return int(self._sink.tell()) + SUM_BYTES
+
+    def close(self) -> None:
+        self._sink.close()
+
+    def _end_stream(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream = None
 
 
 def _size_of(batch: pa.RecordBatch) -> int:
@@ -75,21 +89,18 @@ def _size_of(batch: pa.RecordBatch) -> int:
     return int(counter.size())
 
 
-def seal(path: Path, target: Path) -> Entry:
-    """Add the checksum to a file that has its final size, and make it read-only.
-
-    The entry is for `target`, to which the file is then renamed.
-    """
+def seal(path: Path) -> Entry:
+    """Add the checksum to a file that has its final size, and make it read-only."""
     content, status = _pin(path)
-    checksum = xxhash.xxh3_64_digest(content[:-_SUM_BYTES])
+    checksum = xxhash.xxh3_64_digest(content[:-SUM_BYTES])
     with path.open("r+b") as file:
-        file.seek(-_SUM_BYTES, os.SEEK_END)
+        file.seek(-SUM_BYTES, os.SEEK_END)
         file.write(checksum)
     with suppress(PermissionError):  # Some file systems have no modes.
         path.chmod(status.st_mode & ~0o222)
     # A second early, so that a write shows even where times are in whole seconds.
     _mark(path, checksum, time.time_ns() - _SECOND)
-    return Entry(str(target), content, path.stat(), was_there=False)
+    return Entry(str(path), content, path.stat(), was_there=False)
 
 
 def find(path: Path) -> Entry | None:
@@ -100,12 +111,12 @@ def find(path: Path) -> Entry | None:
     """
     try:
         content, status = _pin(path)
-        if not status.st_nlink or content.size < _SUM_BYTES:
+        if not status.st_nlink or content.size < SUM_BYTES:
             return None
-        checksum = content[-_SUM_BYTES:].to_pybytes()
+        checksum = content[-SUM_BYTES:].to_pybytes()
         is_marked = status.st_mtime_ns % _SECOND == _token(checksum)
         is_trusted = is_marked and content.size > _ALWAYS_CHECKED
-        if not is_trusted and xxhash.xxh3_64_digest(content[:-_SUM_BYTES]) != checksum:
+        if not is_trusted and xxhash.xxh3_64_digest(content[:-SUM_BYTES]) != checksum:
             return None
         _mark(path, checksum, status.st_mtime_ns)
         return Entry(str(path), content, status if is_marked else path.stat())

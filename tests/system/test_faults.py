@@ -128,7 +128,7 @@ def test_failed_cache_write_leaves_no_entry(cat):
     with disk_full_at(500), pytest.raises(ShardcatError, match="SHARDCAT_CACHE"):
         ManifestDataset(manifest)[0]
     first = cat.manifest(f"{EVERYTHING} WHERE shard_index = 0", "first")
-    kill_command_after("loaders.storage.entry.write", 1, "cache", "warm", first.path)
+    kill_command_after("loaders.storage.entry.Writer.finish", 1, "cache", "warm", first.path)
     assert litter(cache)
 
     assert ManifestDataset(manifest)[10_000]["x"] == np.random.default_rng(0).random()
@@ -147,7 +147,7 @@ def test_filling_that_is_killed_or_finds_the_disk_full(cat, monkeypatch, limit):
     def epoch():
         list(Loader(ManifestDataset(manifest), 500, shuffle=True))
 
-    kill_after("loaders.storage.entry.write", 4, epoch)
+    kill_after("loaders.storage.entry.Writer.finish", 4, epoch)
     assert litter(cache)
     loader, seen = Loader(ManifestDataset(manifest), 500, shuffle=True), []
     with disk_full_at(5000), pytest.raises(ShardcatError, match="SHARDCAT_CACHE"):

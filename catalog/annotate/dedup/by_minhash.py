@@ -3,8 +3,10 @@
 Each shard's signatures are kept in a file beside its annotations.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,7 @@ from catalog.annotate.text.scripts import are_unspaced, with_spaces
 from catalog.db.connection import in_memory
 from catalog.db.records import Dataset
 from catalog.db.sqltext import script
+from catalog.jobs.pool import Team
 from loaders import storage
 from loaders.arrays.columns import Array, Ints
 from loaders.errors import ShardcatError, raise_if_machine
@@ -88,22 +91,34 @@ def has_unspaced(batch: pa.RecordBatch) -> bool:
     return bool(batch["is_unspaced"].true_count)
 
 
-def sign(task: Signing) -> None:
+def sign(task: Signing, team: Team | None) -> None:
     """It touches no database, so it can run anywhere."""
-    schema = _SCHEMA.with_metadata({ORIGIN: origin_of(task.shard)})
+    shard, batches = task.shard, _signed(task, None)
+    if team:
+        spans = team.spans(shard.rows, shard.size, _TEXTS_AT_ONCE)
+        batches = chain.from_iterable(team.map(partial(_all_signed, task), spans))
     with (
         publish(task.path) as scratch,
         pa.OSFile(str(scratch), "wb") as sink,
-        pa.ipc.new_stream(sink, schema) as writer,
+        pa.ipc.new_stream(sink, _SCHEMA.with_metadata({ORIGIN: origin_of(shard)})) as writer,
     ):
-        for batch in task.shard.batches([task.column], _TEXTS_AT_ONCE):
-            try:
-                signed = list(map(_signatures, text_slices(batch, task.column)))
-            except ShardcatError as error:
-                raise type(error)(f"{task.shard.path}: {error}") from None
-            rows = (batch["sample_id"].to_numpy() & ROW_MASK).astype(np.uint32)
-            columns = (pa.concat_arrays(parts) for parts in zip(*signed, strict=True))
-            writer.write_batch(pa.record_batch([rows, *columns], schema=schema))
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def _all_signed(task: Signing, span: range) -> list[pa.RecordBatch]:
+    return list(_signed(task, span))
+
+
+def _signed(task: Signing, span: range | None) -> Iterator[pa.RecordBatch]:
+    for batch in task.shard.batches([task.column], _TEXTS_AT_ONCE, span=span):
+        try:
+            signed = list(map(_signatures, text_slices(batch, task.column)))
+        except ShardcatError as error:
+            raise type(error)(f"{task.shard.path}: {error}") from None
+        rows = (batch["sample_id"].to_numpy() & ROW_MASK).astype(np.uint32)
+        columns = (pa.concat_arrays(parts) for parts in zip(*signed, strict=True))
+        yield pa.record_batch([rows, *columns], schema=_SCHEMA)
 
 
 def _signatures(texts: pa.Array) -> tuple[pa.Array, pa.Array]:

@@ -29,7 +29,7 @@ from catalog.db.locks import CatalogFile
 from catalog.db.records import Call, Dataset, filled_shards
 from catalog.db.sqltext import quoted, script
 from catalog.jobs.cluster import Cluster
-from catalog.jobs.pool import choose_workers, map_shards
+from catalog.jobs.pool import map_rows
 from catalog.options import COLUMN, NUMBER, TEXT, Option, Parallel
 from loaders.arrays.columns import Array, Ints, is_list
 from loaders.errors import ShardcatError, UsageError, unknown
@@ -210,8 +210,8 @@ def _sign_all(tasks: list[Signing], workers: Cluster | int | None) -> int:
     threads = REQUESTS_AT_ONCE if any(is_url(task.folder) for task in tasks) else 0
     are_done = ordered_map(Signing.is_done, tasks, threads)
     todo = [task for task, is_done in zip(tasks, are_done, strict=True) if not is_done]
-    count = choose_workers(workers, len(todo), sum(t.shard.entries[""].stamp.size for t in todo))
-    with closing(map_shards(sign, todo, count)) as done, progress_bar("Signing", len(todo)) as step:
+    done = map_rows(sign, todo, [task.shard for task in todo], workers)
+    with closing(done), progress_bar("Signing", len(todo)) as step:
         for _ in done:
             step()
     return len(todo)

@@ -149,7 +149,7 @@ class History:
         return unread
 
     def _mark_by_values(self, shards: list[Shard], workers: Cluster | int | None) -> None:
-        count = choose_workers(workers, len(shards), sum(s.entries[""].stamp.size for s in shards))
+        count = choose_workers(workers, len(shards), sum(shard.size for shard in shards))
         pending: dict[str, list[pa.Table]] = {}
         rows, due = 0, time.monotonic() + _SECONDS_AT_ONCE
         with (

@@ -1,6 +1,7 @@
 """Decode JSON as `json.loads` does, but faster, and with a limit on nesting."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -24,32 +25,26 @@ def loads(text: bytes) -> Any:
 def checked_loads(text: bytes, deepest: int) -> Any:
     """`loads` for a scan, which refuses values nested deeper than `deepest`."""
     value = loads(text)
-    if len(text) > 2 * deepest and not _is_flat(value) and _depth(value) > deepest:
+    # Each level of nesting takes two bytes.
+    if len(text) > 2 * deepest and _depth([value]) > deepest:
         raise settings.NESTING.refusal("The nesting of its JSON")
     return value
 
 
 def quick_loads(texts: list[bytes], deepest: int) -> list[Any] | None:
     """`checked_loads` of many texts with no Python for each, or None if one needs a closer look."""
-    # Each level of nesting takes two bytes, and one of them opens it.
-    long = texts if max(map(len, texts), default=0) > 2 * deepest else []
-    if any(text.count(b"{") + text.count(b"[") > deepest for text in long):
-        return None
     try:
-        return list(map(_decode, texts))
+        values = list(map(_decode, texts))
     except (ValueError, RecursionError):
         return None
+    are_short = max(map(len, texts), default=0) <= 2 * deepest
+    return values if are_short or _depth(values) <= deepest else None
 
 
-def _is_flat(value: Any) -> bool:
-    return type(value) is dict and {dict, list}.isdisjoint(map(type, value.values()))
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if type(item) in (dict, list)]:
-        depth += 1
-        children = (item.values() if type(item) is dict else item for item in level)
-        nested = (items for items in children if not {dict, list}.isdisjoint(map(type, items)))
-        level = [child for items in nested for child in items]
+def _depth(level: list[Any]) -> int:
+    """That of the deepest of these values."""
+    depth = 0
+    while not {dict, list}.isdisjoint(map(type, level)):
+        dicts, lists = (filter(kind.__instancecheck__, level) for kind in (dict, list))
+        depth, level = depth + 1, list(chain(*map(dict.values, dicts), *lists))
     return depth

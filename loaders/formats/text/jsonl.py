@@ -4,26 +4,35 @@ Each object is a row. Any other value is a row with the single field `value`.
 """
 
 import json
+import os
 import re
+from collections import deque
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from loaders import settings
+from loaders import settings, storage
 from loaders.arrays.columns import Ints
 from loaders.arrays.parsed import with_null_markers
 from loaders.arrays.widen import from_python
 from loaders.errors import RowError, ShardcatError, reason
-from loaders.formats.base import Chunk, Fields, File, Format, Subset, record_batch, transposed
+from loaders.formats.base import Chunk, Fields, File, Format, Subset, transposed
 from loaders.formats.compression import open_stream, split_name
 from loaders.formats.text import json_decode, json_document
 from loaders.formats.text.lines import Lines, lines_in, not_utf8, open_utf8, peek, text_cut
 
+_Block: TypeAlias = tuple[File, str, Lines]
+"""With the word for what the lines' numbers count. Lines with no source are still in the file."""
+
+_MARKS = "marks"
+"""In a layout's `extra`: the row and offset of a line every so often, from which to read."""
+_MARK_BYTES, _MARK_SHARE = 64 << 20, 128  # Further apart in a huge file, as manifests hold them.
 _DOCUMENT_ROWS = 4096
 _FIRST_LINES = 16
 _SPARSE = 8
@@ -36,22 +45,58 @@ _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def scan(file: File) -> Iterator[Chunk]:
-    deepest, size, count = settings.NESTING.value, 0, 0
-    for unit, lines in _records_to_scan(file):
-        rows: list[dict[str, Any]] = []
-        for text in lines.texts:
-            try:
-                value = json_decode.checked_loads(text, deepest)
-            except (RowError, ValueError) as error:
-                where = f"{unit} {lines.numbers[len(rows)]:,}"
-                file.skip(count + len(rows), _refusal(file, where, text, error))
-                value = {}
-            rows.append(value if type(value) is dict else {"value": value})
-        values, places = _columns(file, rows)
-        size, count = size + int(lines.lengths.sum()) + 8 * len(rows), count + len(rows)
-        spans = None if file.layout.cached else (lines.offsets, lines.lengths)
-        yield Chunk(len(rows), values, spans=spans, places=places)
+    sent, bare = deque[Lines](), File(file.path, file.options)
+    may_reopen = file.helpers is not None and os.path.isfile(file.path)
+
+    def tasks() -> Iterator[_Block]:
+        for unit, lines in _records_to_scan(file):
+            sent.append(lines)
+            # A process reads its block from the file sooner than from a pipe.
+            by_place = may_reopen and not file.layout.cached
+            yield bare, unit, replace(lines, source=b"" if by_place else lines.source)
+
+    parsed = (
+        file.helpers.in_processes(_parsed, tasks())
+        if file.helpers
+        else chain.from_iterable(map(_parsed, tasks()))
+    )
+    size, count, marks = 0, 0, [[0, 0]]
+    for chunk, refusals in parsed:
+        lines = sent.popleft()
+        for at, refusal in refusals.items():
+            file.skip(count + at, refusal)
+        if file.layout.cached:
+            chunk.stored = lines.as_batch
+        else:
+            chunk.spans = lines.offsets, lines.lengths
+            if lines.origin >= marks[-1][1] + max(_MARK_BYTES, lines.origin // _MARK_SHARE):
+                marks.append([count, lines.origin])
+        size, count = size + int(lines.lengths.sum()) + 8 * len(lines), count + len(lines)
+        yield chunk
     file.layout.cache_bytes = size if file.layout.cached else 0
+    if len(marks) > 1:
+        file.layout.extra[_MARKS] = marks[1:]
+
+
+def _parsed(block: _Block) -> Iterator[tuple[Chunk, dict[int, ShardcatError]]]:
+    """With why each bad line is bad. Such a line gives a row with no fields."""
+    file, unit, lines = block
+    if not lines.source:
+        size = int(lines.offsets[-1] + lines.lengths[-1]) - lines.origin
+        lines = replace(lines, source=storage.read_range(file.path, lines.origin, size))
+    deepest, refusals = settings.NESTING.value, {}
+    if (rows := json_decode.quick_loads(lines.texts, deepest)) is None:
+        rows = []
+        for at, text in enumerate(lines.texts):
+            try:
+                rows.append(json_decode.checked_loads(text, deepest))
+            except (RowError, ValueError) as error:
+                refusals[at] = _refusal(file, f"{unit} {lines.numbers[at]:,}", text, error)
+                rows.append({})
+    if set(map(type, rows)) != {dict}:
+        rows = [row if type(row) is dict else {"value": row} for row in rows]
+    values, places = _columns(file, rows)
+    yield Chunk(len(rows), values, places=places), refusals
 
 
 def _records_to_scan(file: File) -> Iterator[tuple[str, Lines]]:
@@ -86,7 +131,29 @@ def _columns(file: File, rows: list[dict[str, Any]]) -> tuple[dict[str, pa.Array
 
 
 def batches(file: File, piece: int, fields: Fields) -> Iterator[pa.RecordBatch]:
-    return (record_batch(lines.texts) for _, lines in _records(file))
+    return (lines.as_batch() for _, lines in _records(file))
+
+
+def batches_with(
+    file: File, rows: Ints, fields: Fields
+) -> Iterator[tuple[int, pa.RecordBatch]] | None:
+    """From the last mark before the rows, if the file is read in place."""
+    if file.layout.cached or _MARKS not in file.layout.extra:
+        return None
+    marks = [mark for mark in file.layout.extra[_MARKS] if mark[0] <= rows[0]]
+    row, offset = marks[-1] if marks else (0, 0)
+    return _batches_from(file, row, offset, int(rows[-1]))
+
+
+def _batches_from(
+    file: File, row: int, offset: int, last: int
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    with open_utf8(file) as (stream, start):
+        for lines in lines_in(file, stream, start, skip_to=offset):
+            yield row, (batch := lines.without_blanks().as_batch())
+            if (row := row + len(batch)) > last:
+                return
+    raise file.bad(f"has {row:,} rows, fewer than were indexed", "Run `catalog build` again.")
 
 
 def parse(record: bytes, fields: Fields, file: File) -> dict[str, Any]:
@@ -141,14 +208,14 @@ def _as_lines(file: File, stream: BinaryIO, offset: int) -> Iterator[Lines] | No
     """The file's lines, or None if it is a document."""
     is_array = peek(stream).lstrip().startswith(b"[")
     blocks = (lines.without_blanks() for lines in lines_in(file, stream, offset))
-    blocks = (lines for lines in blocks if lines.texts)
+    blocks = (lines for lines in blocks if len(lines))
     try:
         first = list(islice(blocks, 1))
     except RowError as error:
         if is_array:  # The limit on a line is meant for a row, and this line holds many.
             return None
         raise RowError(f"{error} If it holds the rows under one key, pass --records.") from None
-    if first and len(first[0].texts) == 1:
+    if first and len(first[0]) == 1:
         first += islice(blocks, 1)
     head = [text for lines in first for text in lines.texts[:_FIRST_LINES]]
     return None if head and _is_document(file, head) else chain(first, blocks)
@@ -220,8 +287,10 @@ FORMAT = Format(
     options=("encoding", "records"),
     cut=lambda options: text_cut(options, f"records {options.records}" if options.records else ""),
     scan=scan,
+    takes_helpers=True,
     streams=True,
     batches=batches,
+    batches_with=batches_with,
     parse=parse,
     narrow=narrow,
     by_offset=True,

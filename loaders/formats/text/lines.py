@@ -15,7 +15,7 @@ from loaders import settings
 from loaders.arrays.columns import Ints
 from loaders.errors import ShardcatError, reason
 from loaders.formats import compression
-from loaders.formats.base import File, Options
+from loaders.formats.base import File, Options, record_batch
 
 _BLOCK_BYTES = 4 << 20
 _FAR_APART = 1024
@@ -51,6 +51,17 @@ class Lines:
         starts = self.offsets - self.origin
         spans = zip(starts.tolist(), (starts + self.lengths).tolist(), strict=True)
         return [block[start:end] for start, end in spans]
+
+    def as_batch(self) -> pa.RecordBatch:
+        """Their texts as records."""
+        if isinstance(self.source, list) or not len(self):
+            return record_batch(self.texts)
+        # The block as an array, in which each line is followed by what lies before the next.
+        starts = self.offsets - self.origin
+        edges = np.stack([starts, starts + self.lengths], 1).astype(np.int64, copy=False)
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(self.source)]
+        runs = pa.Array.from_buffers(pa.large_binary(), edges.size - 1, buffers)
+        return pa.record_batch({"record": runs.take(np.arange(0, edges.size, 2))})
 
     def take(self, places: Sequence[int] | Ints) -> "Lines":
         kept, source = np.asarray(places, np.int64), self.source
@@ -117,15 +128,22 @@ def read_lines(file: File, empty_too: bool = False, any_end: bool = False) -> It
 
 
 def lines_in(
-    file: File, stream: BinaryIO, offset: int, empty_too: bool = False, any_end: bool = False
+    file: File,
+    stream: BinaryIO,
+    offset: int,
+    empty_too: bool = False,
+    any_end: bool = False,
+    skip_to: int = 0,
 ) -> Iterator[Lines]:
     """Lines end with LF or CRLF, or all with CR. The last one needs no ending.
 
-    With `any_end`, any line may end with CR.
+    With `any_end`, any line may end with CR. Without, it can `skip_to` the offset of a line,
+    and counts lines from there.
     """
     longest = settings.LINE.value
-    number = 1
-    for block in (_blocks_by_any_end if any_end else _blocks)(stream, longest + 2):
+    number, offset = 1, skip_to or offset
+    blocks = _blocks_by_any_end if any_end else partial(_blocks, skip_to=skip_to)
+    for block in blocks(stream, longest + 2):
         data = np.frombuffer(block, np.uint8)
         ends = places_of(b"\n", block)
         if any_end and len(returns := places_of(b"\r", block)):
@@ -143,11 +161,14 @@ def lines_in(
         number += len(ends)
 
 
-def _blocks(stream: BinaryIO, most: int) -> Iterator[bytes]:
+def _blocks(stream: BinaryIO, most: int, skip_to: int) -> Iterator[bytes]:
     """Runs of whole lines, except that a line is cut once it is past `most` bytes."""
     block = stream.read(_BLOCK_BYTES)
     cr_alone = b"\n" not in block and b"\r" in block[:-1]
     is_on_disk = isinstance(getattr(stream, "raw", None), io.FileIO) and not cr_alone
+    if skip_to:
+        stream.seek(skip_to)
+        block = stream.read(_BLOCK_BYTES)
     while block:
         if cr_alone:
             yield (block + _through_cr(stream, most)).replace(b"\r", b"\n")

@@ -1,6 +1,7 @@
 """What the cache keeps of some files that are alike: which fields, and how to decode them."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -11,12 +12,24 @@ from loaders.arrays.columns import Array, Ints
 from loaders.arrays.offsets import are_sound
 from loaders.arrays.subset import taken
 from loaders.formats.base import Format, record_batch
-from loaders.read.files import FileTable
+from loaders.read.files import FileTable, Identity
 from loaders.storage.cache import Cache
 from loaders.storage.sealed import SealedMaps
 
 _VERSION = 5  # Raise it whenever a format's `batches` give something else.
 _WORTH_NARROWING = 0.8
+
+
+def name_of(file: Identity) -> str:
+    """A build can tell it, since it leaves out what a manifest adds from the file's path."""
+    extra = json.loads(file.extra)
+    extra.pop("inferred", None)
+    return storage.digest(_VERSION, extra, *file._replace(extra=""))
+
+
+def entry_key(spans: list[tuple[str, int, int, str]], fields: Collection[str] | None) -> str:
+    """Each span has a file's name, a start, an end, and a digest of its kept rows or '' for all."""
+    return storage.digest(spans, fields and sorted(fields))
 
 
 class Copy:
@@ -37,6 +50,7 @@ class Copy:
         self.is_decoded = is_decoded
         """False for files that could be read in place, were they not too many to map."""
         self.files: Ints = np.zeros(0, np.int64)
+        self._names: dict[int, str] = {}
         self.users: tuple[str, ...] = ()
         """The reference columns whose rows are read from it, and '' for the manifest's own."""
 
@@ -57,6 +71,11 @@ class Copy:
             return 0
         return int((self.table.sizes + self.table.cache_bytes)[self.files].max())
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether a piece is decoded only as far as the wanted rows. Compressed text never is."""
+        return self.is_decoded and bool(self._format.batches_with) and not self._format.parse
+
     def row_bytes(self, files: Ints) -> Array:
         """The estimate for a row of each file."""
         table = self.table
@@ -66,22 +85,23 @@ class Copy:
 
     def name(self, file: int) -> str:
         """Differs for files whose pieces may differ. It takes no look at the file."""
-        return storage.digest(_VERSION, self.table.identity(file))
+        if file not in self._names:
+            self._names[file] = name_of(self.table.identity(file))
+        return self._names[file]
 
     def decode(
-        self, piece: int, rows: Ints | None, guard: SealedMaps | None = None, are_few: bool = False
+        self, piece: int, rows: Ints | None, guard: SealedMaps | None = None
     ) -> Iterator[pa.RecordBatch]:
         """These sorted rows of a piece, counted from its file's start, or all of its rows.
 
-        With a `guard`, the checksums of a sealed file's values are left to it. Where the rows
-        `are_few`, only their row groups are decoded.
+        With a `guard`, the checksums of a sealed file's values are left to it.
         """
         table = self.table
         file = int(table.piece_file[piece])
         entry, fields = table.checked(file), None if self._format.parse else self.fields
         own = piece - int(table.first_piece[file])
-        # To the end in any case: only there are the row count and a stream's checksum known.
-        for start, batch in entry.batches_from(own, fields, guard, rows if are_few else None):
+        # To their end in any case: only there are the row count and a stream's checksum known.
+        for start, batch in entry.batches_from(own, fields, guard, rows):
             if rows is not None:
                 if not all(map(are_sound, batch.columns)):
                     del batch  # A traceback that printed it could crash.

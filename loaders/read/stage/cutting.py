@@ -21,10 +21,18 @@ from loaders.storage.cache import BLOCK
 _ROWS_AT_ONCE = 1 << 16
 _ENOUGH_ROWS = 1 << 20
 _FIRST_PIECES = 64
+_EARLY_BYTES = 32 << 20
 _WELL_USED, _USED_UP = 0.45, 0.9
 
 Found = Mapping[str, Locations]
 """The rows that some steps read: the manifest's own under '', and each reference column's."""
+
+
+def has_long_pieces(copies: Copies) -> bool:
+    """Whether `Cutter.early` is worth a try."""
+    table = copies.table
+    sizes = table.cache_bytes / np.maximum(table.piece_counts, 1)
+    return any(c.stops_early and sizes[c.files].max() > 4 * _EARLY_BYTES for c in copies.active)
 
 
 class Reads:
@@ -54,11 +62,17 @@ class Reads:
 
 def chunks_read(chunks: Chunks, found: Found) -> Ints:
     """The chunk of each row that is read from a copy."""
-    each = []
+    return _rows_read(chunks, found)[0]
+
+
+def _rows_read(chunks: Chunks, found: Found) -> tuple[Ints, Ints]:
+    """With each row's number in its file."""
+    places, rows = [], []
     for at in (found[user] for user in chunks.copy.users):
         files = chunks.copy.file_of[at.shards]
-        each.append(chunks.of(files[files >= 0], at.rows[files >= 0]))
-    return np.concatenate(each)
+        rows.append(at.rows[files >= 0])
+        places.append(chunks.of(files[files >= 0], rows[-1]))
+    return np.concatenate(places), np.concatenate(rows)
 
 
 class _PieceUse:
@@ -83,6 +97,17 @@ class _PieceUse:
         self._first_use[(counts > 0) & (self.counts == 0)] = self._reads.done
         self.counts = counts
         return True
+
+    def reach(self, found: Found) -> Array:
+        """The bytes to decode of each piece, to get as far as these rows."""
+        each = []
+        for chunks in self._chunks:
+            ends, (places, rows) = chunks.start.copy(), _rows_read(chunks, found)
+            np.maximum.at(ends, places, rows + 1)
+            if not chunks.copy.stops_early:
+                ends = np.where(ends > chunks.start, chunks.end, ends)
+            each.append((ends - chunks.start) * chunks.row_bytes)
+        return np.concatenate(each)
 
     def pieces_fit(self, counts: Ints, budget: float) -> bool:
         size = self._sizes @ (counts > 0) + 8 * len(counts) + BLOCK
@@ -111,6 +136,41 @@ class Cutter:
             if reads.rows >= _ENOUGH_ROWS:
                 break
         return Cut(reads.done, "all", use.first_use, {}) if reads.done else None
+
+    def early(self) -> Cut | None:
+        """The rows of the first steps, if they lie so early in their pieces that this saves time.
+
+        Only a format that can stop within a piece gains by it.
+        """
+        copies, table = self._copies, self._copies.table
+        use = _PieceUse(copies, reads := self._reads(), "all")
+        builders = {copy.users: RowSetBuilder(table.row_count) for copy in copies.active}
+        reach, most = np.zeros(len(use.cost)), None
+
+        def accept(found: Found) -> bool:
+            nonlocal reach, most
+            further = np.maximum(reach, use.reach(found))
+            most = most or further.sum() + min(_EARLY_BYTES, self._half / 2)
+
+            def fits(counts: Ints) -> bool:
+                has_room = counts @ use.row_bytes + table.row_count // 4 <= self._half / 2
+                return bool(has_room and further.sum() <= min(most, use.cost @ (counts > 0) / 2))
+
+            if not use.add(found, fits):
+                return False
+            reach = further
+            self._add_rows(builders, found)
+            return True
+
+        for _ in reads.take_while(accept):
+            pass
+        rows = {repr(users): builder.finish() for users, builder in builders.items()}
+        return Cut(reads.done, "steps", use.first_use, rows) if reads.done else None
+
+    def _add_rows(self, builders: Mapping[tuple[str, ...], RowSetBuilder], found: Found) -> None:
+        for users, builder in builders.items():
+            for at in (found[user] for user in users):
+                builder.add(self._copies.table.shard_start[at.shards] + at.rows)
 
     def cheapest(self, before: Cut | None) -> Cut | None:
         """Within half of the room, unless that costs much more. None if no step has room."""
@@ -159,9 +219,7 @@ class Cutter:
         def accept(found: Found) -> bool:
             if not use.add(found, lambda counts: size(counts) <= budget):
                 return False
-            for users, builder in builders.items():
-                for at in (found[user] for user in users):
-                    builder.add(table.shard_start[at.shards] + at.rows)
+            self._add_rows(builders, found)
             return True
 
         while True:

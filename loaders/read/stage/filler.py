@@ -21,7 +21,7 @@ from loaders.read.references import picks_key
 from loaders.read.stage.cache_window import CacheWindow, Slot
 from loaders.read.stage.copies import Cut
 from loaders.read.stage.cost import SHARE, Costs, refuse_global_shuffle
-from loaders.read.stage.cutting import Cutter, Found, Reads, chunks_read
+from loaders.read.stage.cutting import Cutter, Found, Reads, chunks_read, has_long_pieces
 from loaders.storage import pressure
 from loaders.storage.staged import UNCACHED
 from loaders.threads import GoOn
@@ -61,14 +61,16 @@ class Filler:
 
     def windows(self, first: int, end: float, attempt: int, go_on: GoOn) -> Iterator[CacheWindow]:
         copies, cut = self._copies, None
-        if attempt:
-            self._excess *= 2
-        elif not copies.knows_rows():
-            # The scan that later windows need then runs while this one is read.
-            window = self._window(first, "short", Cutter.short, go_on)
-            if window.cut:
+        self._excess *= 2 if attempt else 1
+        # While such a window is read, long pieces are decoded, or the manifest is scanned.
+        for name, how, is_of_use in (
+            ("early", Cutter.early, has_long_pieces(copies)),
+            ("short", Cutter.short, not copies.knows_rows()),
+        ):
+            if is_of_use and not attempt and (window := self._window(first, name, how, go_on)).cut:
                 yield window
                 first = int(window.end)
+                break
         for copy in copies.active if first < end else ():
             copies.rows_of(copy, go_on)
         if first < end and not attempt and (whole := self._whole(first, end, go_on)):

@@ -173,7 +173,7 @@ class CopyReader:
         files, rows = distinct >> 32, distinct & 0xFFFFFFFF
 
         def decode(group: tuple[int, Places]) -> list[pa.RecordBatch]:
-            return list(self._copy.decode(group[0], rows[group[1]], are_few=True))
+            return list(self._copy.decode(group[0], rows[group[1]]))
 
         pieces = groups(self._copies.table.pieces_of(files, rows))
         self._copies.counts.add(False, len(pieces))

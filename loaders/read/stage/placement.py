@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from loaders import storage
 from loaders.arrays.columns import Array, Ints
 from loaders.arrays.row_set import RowSet
 from loaders.arrays.subset import coalesced
-from loaders.read.stage.copy import Copy
+from loaders.read.stage.copy import Copy, entry_key
 from loaders.storage.cache import BLOCK
 from loaders.storage.entry import Entry
 from loaders.threads import GoOn
@@ -132,5 +131,5 @@ class Placement:
                 if not (all_rows or chunks.is_whole[chunk]):
                     rows = xxhash.xxh3_128_hexdigest(chunks.rows.spelled(base + start, base + end))
                 spans.append((self.copy.name(file), start, end, rows))
-            self._keys[which] = storage.digest(spans, fields and sorted(fields))
+            self._keys[which] = entry_key(spans, fields)
         return self._keys[which]

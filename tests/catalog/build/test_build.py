@@ -84,6 +84,6 @@ def test_parquet_scanned_on_threads_equals_a_serial_build(cat, monkeypatch):
     monkeypatch.setattr(pool, "_POOL_BYTES", 0)
     monkeypatch.setattr(pool, "_THREADED_TASK_BYTES", 0)
     monkeypatch.setattr(pool, "cores", lambda: 2)
-    monkeypatch.setattr(pool, "_in_processes", None)
+    monkeypatch.setattr(pool.Team, "_in_processes", None)
     cat.build("data")
     assert cat.query("FROM samples ORDER BY 1") == serial.query("FROM samples ORDER BY 1")

@@ -16,7 +16,7 @@ def test_the_limit_lowers_the_default_workers(cat, monkeypatch, limit, asked, us
     monkeypatch.setattr(pool, "cores", lambda: 64)
     monkeypatch.setattr(pool, "_POOL_BYTES", 0)
     monkeypatch.setattr(
-        pool, "_in_processes", lambda f, tasks, n, _: counts.append(n) or map(f, tasks)
+        pool.Team, "map", lambda team, f, tasks, _: counts.append(team.count) or map(f, tasks)
     )
     for n in range(12):
         write_numbers(f"data/s{n}.arrow", n)
