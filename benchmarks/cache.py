@@ -63,15 +63,15 @@ def bytes_written() -> int:
 
 
 def read(manifest: Path, options: dict[str, Any]) -> tuple[int, str, int, int]:
-    decode, sizes = ShardFile.piece_batches, []
+    decode, sizes = ShardFile.batches_from, []
 
-    def counted(*arguments: Any) -> Iterator[pa.RecordBatch]:
-        for batch in decode(*arguments):
+    def counted(*arguments: Any) -> Iterator[tuple[int, pa.RecordBatch]]:
+        for start, batch in decode(*arguments):
             sizes.append(batch.nbytes)
-            yield batch
+            yield start, batch
 
     delivered, digest, before = 0, xxhash.xxh3_64(), bytes_written()
-    with mock.patch.object(ShardFile, "piece_batches", counted):
+    with mock.patch.object(ShardFile, "batches_from", counted):
         for batch in Loader(ManifestDataset(manifest), **options):
             digest.update(text := "".join(batch["text"]).encode())
             delivered += len(text) + (4 + 8 + 8) * len(batch["text"])

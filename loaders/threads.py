@@ -4,9 +4,10 @@ import atexit
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import chain, islice, repeat, takewhile
 from typing import TypeAlias, TypeVar
 from weakref import WeakSet
 
@@ -46,6 +47,13 @@ def ordered_map(
             # `cancel_futures` fails where a generator is dropped as the interpreter exits.
             for future in started:
                 future.cancel()
+
+
+def drawn_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, of which a thread of their own makes the next few."""
+    source = iter(items)
+    with closing(ordered_map(lambda _: list(islice(source, 1)), repeat(None), 1)) as drawn:
+        yield from chain.from_iterable(takewhile(bool, drawn))
 
 
 class Background:

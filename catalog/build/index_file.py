@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.build.helping import Helping
+from catalog.build.in_threads import InThreads
 from catalog.build.measures import Measures
 from catalog.db import types
-from catalog.jobs.pool import Team
 from loaders import formats, settings
 from loaders.arrays.columns import Ints
 from loaders.arrays.json_text import JSON
@@ -68,12 +67,12 @@ def index_file(
     file: File,
     format_name: str,
     choice: Callable[[str], bool | None],
-    team: Team | None = None,
+    threads: int = 1,
     keep: Callable[[Chunk], None] | None = None,
 ) -> FileIndex:
     """`choice` says whether a field is payload, or None to decide by its first values.
 
-    A `team` helps to decode the file, and `keep` is shown each chunk.
+    `keep` is shown each chunk.
     """
     fields: dict[str, _Field] = {}
     spans, rows, file.choice = [], 0, choice
@@ -82,7 +81,8 @@ def index_file(
     def choices() -> dict[str, bool | None]:
         return {name: found.payload for name, found in fields.copy().items()}
 
-    file.helpers = Helping(team, choices, keeps=keep is not None) if team else None
+    if threads > 1:
+        file.decode_all = InThreads(threads, choices, keeps=keep is not None)
     with reading(file.path, format_name):
         for chunk in format.scan(file):
             file.check_rows(rows + chunk.rows)

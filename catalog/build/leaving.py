@@ -23,7 +23,7 @@ from loaders.storage import Stamp
 from loaders.storage.cache import Cache, Draft, NoRoomError
 
 _LEAST_BYTES, _LEAST_FILE_BYTES = 16 << 20, 1 << 20  # Less is decoded again in no time.
-_MOST_BYTES = 8 << 30  # Of a larger corpus, a run may well read only a small part.
+_MOST_BYTES = 4 << 30  # Of a larger corpus, a run may well read only a small part.
 _USUAL_GROWTH = 3
 _HELD_BYTES = 1 << 20
 _FAILURES = OSError, MachineError, NoRoomError, pa.ArrowException

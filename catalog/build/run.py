@@ -27,6 +27,7 @@ from loaders import formats, storage
 from loaders.errors import ShardcatError, listed, unknown
 from loaders.progress import log, progress_bar, warn_all
 from loaders.storage import Lookup, Snapshot, reading
+from loaders.storage.paths import is_url
 from loaders.units import plural
 
 Totals = tuple[int, int, int | None]
@@ -242,7 +243,7 @@ class _Build:
         def can_divide(at: int) -> bool:
             place = tasks[at].parts[""].place
             name = place.format or self._rules.format or formats.by_name(place.path)
-            return bool(name and formats.get(name).takes_helpers)
+            return bool(name and formats.get(name).scans_in_parts) and not is_url(place.path)
 
         with (
             closing(map_dividing(_scan, jobs, sizes, workers, can_divide, threaded, True)) as scans,
@@ -425,7 +426,7 @@ def _met_so_far(dataset: Dataset) -> Settings:
 
 
 def _scan(job: tuple[Rules, ShardTask], team: Team | None) -> ShardScan:
-    return scan_shard(*job, team)
+    return scan_shard(*job, team.count if team else 1)
 
 
 def _text(value: str) -> str:

@@ -10,7 +10,6 @@ from catalog.build import sidecars, spans
 from catalog.build.index_file import FieldIndex, FileIndex, index_file
 from catalog.build.leaving import Allowance
 from catalog.build.path_columns import NamedFiles, Seen
-from catalog.jobs.pool import Team
 from loaders import formats, storage
 from loaders.arrays.names import row_name
 from loaders.errors import ShardcatError, raise_if_machine
@@ -137,7 +136,7 @@ class ShardScan:
         return {key: f.payload for key, f in self.fields().items() if f.payload is not None}
 
 
-def scan_shard(rules: Rules, task: ShardTask, team: Team | None = None) -> ShardScan:
+def scan_shard(rules: Rules, task: ShardTask, threads: int = 1) -> ShardScan:
     """What is new about a shard and its sidecars. A bad file is a result, not an exception.
 
     The machine's failure is an exception.
@@ -146,9 +145,9 @@ def scan_shard(rules: Rules, task: ShardTask, team: Team | None = None) -> Shard
     try:
         for part, todo in task.parts.items():
             with reading(todo.place.path, "a sidecar" if part else "a shard"), ExitStack() as stack:
-                _scan_part(rules, part, todo, scan, None if part else team, stack)
+                _scan_part(rules, part, todo, scan, 1 if part else threads, stack)
         if _has_new_count(task, scan):
-            return scan_shard(rules, task.afresh(), team)
+            return scan_shard(rules, task.afresh(), threads)
         _count_rows(task, scan)
         _check_ids(rules, scan)
     except Exception as error:
@@ -161,7 +160,7 @@ def scan_shard(rules: Rules, task: ShardTask, team: Team | None = None) -> Shard
 
 
 def _scan_part(
-    rules: Rules, part: str, todo: PartTask, scan: ShardScan, team: Team | None, stack: ExitStack
+    rules: Rules, part: str, todo: PartTask, scan: ShardScan, threads: int, stack: ExitStack
 ) -> None:
     path, before = todo.place.path, None if scan.is_new else todo.before
     lookup = Hashing()  # A snapshot, so an object cannot change part-way through.
@@ -206,7 +205,7 @@ def _scan_part(
     whole = lookup.watch(path) if is_sampled and not is_url(path) else None
     leaver = rules.allowance.leaver(file, stamp, stack) if rules.allowance and not part else None
     keep = leaver.add if leaver else None
-    index = index_file(file, name, partial(rules.choice, part), team, keep)
+    index = index_file(file, name, partial(rules.choice, part), threads, keep)
     if member:
         _note_member(file, name, member, index)
     seen = None

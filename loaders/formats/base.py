@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol, TypeAlias, TypeVar
 
@@ -82,6 +82,12 @@ class Layout:
     """The format's own notes, as JSON values."""
 
 
+def _in_turn(
+    decode: "Decode[Task, Notes]", parts: Iterable[Task]
+) -> Iterator[tuple["Chunk", Notes]]:
+    return chain.from_iterable(map(decode, parts))
+
+
 @dataclass
 class File:
     path: str
@@ -102,8 +108,8 @@ class File:
     """During a scan: whether the user said which dot ends a key."""
     skipped: dict[int, str] | None = None
     """During a scan with --skip-bad-rows: why each bad row is left out."""
-    helpers: "Helpers | None" = None
-    """During a scan, if the file is large enough to share among workers."""
+    decode_all: "DecodeAll" = field(default=_in_turn, compare=False, repr=False)
+    """For a scan. A build replaces it for a file that is large enough to share among workers."""
     lookup: Lookup = field(default=LIVE, compare=False, repr=False)
     """Pass it to `storage` for this file and those beside it, to read the checked versions."""
 
@@ -179,19 +185,14 @@ Decode: TypeAlias = Callable[[Task], Iterable[tuple[Chunk, Notes]]]
 """Gives the chunks of a part of a file, each with whatever the scan must know of it."""
 
 
-class Helpers(Protocol):
-    """Each method gives what `decode` does for one task after another, and works ahead.
+class DecodeAll(Protocol):
+    def __call__(
+        self, decode: Decode[Task, Notes], parts: Iterable[Task]
+    ) -> Iterator[tuple[Chunk, Notes]]:
+        """What `decode` gives for one part after another. After the first chunk, threads may help.
 
-    A scan must not look at the `values` of the chunks that it gets: payload has been taken out.
-    """
-
-    def in_threads(
-        self, decode: Decode[Task, Notes], tasks: Iterable[Task]
-    ) -> Iterator[tuple[Chunk, Notes]]: ...
-
-    def in_processes(
-        self, decode: Decode[Task, Notes], tasks: Iterable[Task]
-    ) -> Iterator[tuple[Chunk, Notes]]: ...
+        A scan must not look at the `values` of these chunks, since payload may have been taken out.
+        """
 
 
 @dataclass(frozen=True)
@@ -302,8 +303,8 @@ class Format:
         Callable[[File, Ints, Fields], Iterator[tuple[int, pa.RecordBatch]] | None] | None
     ) = None
     """Batches with these sorted rows, and their starts. None if all the piece must be decoded."""
-    takes_helpers: bool = False
-    """`scan` makes use of `file.helpers`."""
+    scans_in_parts: bool = False
+    """`scan` goes through `file.decode_all`."""
     streams: bool = False
     """`batches` needs no whole copy of a remote or compressed file in the scratch folder."""
     parse: Callable[[bytes, Fields, File], dict[str, Any]] | None = None

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -58,20 +57,18 @@ def scan(file: File) -> Iterator[Chunk]:
             for name in unread
         ]
         _check_decoded_size(file, parquet, RowGroupSizes(parquet, content, unread), stored)
-        # Threads would share one connection to a store.
-        helpers = None if is_url(file.path) else file.helpers
+        idle, last = [parquet], 0
 
         def decode(group: int) -> Iterator[tuple[Chunk, _Found]]:
-            own = _reader(file, content, metadata) if helpers else parquet
-            return _chunks_in(file, own, group, schema, unread)
+            """A reader is not for two threads at once, and one of many columns is slow to make."""
+            try:
+                reader = idle.pop()
+            except IndexError:
+                reader = _reader(file, content, metadata)
+            yield from _chunks_in(file, reader, group, schema, unread)
+            idle.append(reader)
 
-        groups, last = range(parquet.num_row_groups), 0
-        found = (
-            helpers.in_threads(decode, groups)
-            if helpers
-            else chain.from_iterable(map(decode, groups))
-        )
-        for chunk, (group, size, shapes) in found:
+        for chunk, (group, size, shapes) in file.decode_all(decode, range(metadata.num_row_groups)):
             if group != last and piece_bytes >= _PIECE_BYTES:
                 first_groups.append(group)
                 layout.pieces.append(rows)
@@ -276,7 +273,7 @@ FORMAT = Format(
     suffixes=(".parquet", ".pq", ".parq"),
     magic=rb"PAR[1E]",
     scan=scan,
-    takes_helpers=True,
+    scans_in_parts=True,
     streams=True,
     batches=batches,
     batches_with=batches_with,

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from catalog import Catalog
-from catalog.build import helping
+from catalog.build import in_threads
 from catalog.jobs import pool
 from loaders import ShardcatError
 from loaders.formats import parquet
@@ -34,22 +34,23 @@ ROWS = 600
 def small_is_large(monkeypatch):
     monkeypatch.setattr(pool, "_RANGE_BYTES", 1000)
     monkeypatch.setattr(lines, "_BLOCK_BYTES", 9000)
+    monkeypatch.setattr(jsonl, "_WORTH_ARROW", 0)
     monkeypatch.setattr(jsonl, "_MARK_BYTES", 30_000)
     monkeypatch.setattr(parquet, "_PIECE_BYTES", 40_000)
     monkeypatch.setattr(parquet, "_BATCH_BYTES", 9000)
-    monkeypatch.setattr(helping, "_AHEAD_BYTES", 20_000)
+    monkeypatch.setattr(in_threads, "_AHEAD_BYTES", 20_000)
 
 
 @pytest.fixture
 def shared(monkeypatch):
     """How many tasks the teams have had, and how many parts their threads have started."""
-    tasks, each, start = [], pool.Team.map, helping.Helping._start
+    tasks, each, start = [], pool.Team.map, in_threads.InThreads._start
 
     def counted(team, function, some, *more):
         return each(team, function, (tasks.append(1) or task for task in some), *more)
 
     monkeypatch.setattr(pool.Team, "map", counted)
-    monkeypatch.setattr(helping.Helping, "_start", lambda *a: tasks.append(1) or start(*a))
+    monkeypatch.setattr(in_threads.InThreads, "_start", lambda *a: tasks.append(1) or start(*a))
     return tasks
 
 

@@ -46,5 +46,5 @@ def _depth(level: list[Any]) -> int:
     depth = 0
     while not {dict, list}.isdisjoint(map(type, level)):
         dicts, lists = (filter(kind.__instancecheck__, level) for kind in (dict, list))
-        depth, level = depth + 1, list(chain(*map(dict.values, dicts), *lists))
+        depth, level = depth + 1, list(chain.from_iterable(chain(map(dict.values, dicts), lists)))
     return depth

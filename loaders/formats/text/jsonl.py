@@ -4,11 +4,8 @@ Each object is a row. Any other value is a row with the single field `value`.
 """
 
 import json
-import os
 import re
-from collections import deque
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, BinaryIO, TypeAlias
@@ -17,7 +14,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from loaders import settings, storage
+from loaders import settings
 from loaders.arrays.columns import Ints
 from loaders.arrays.parsed import with_null_markers
 from loaders.arrays.widen import from_python
@@ -25,11 +22,13 @@ from loaders.errors import RowError, ShardcatError, reason
 from loaders.formats.base import Chunk, Fields, File, Format, Subset, transposed
 from loaders.formats.compression import open_stream, split_name
 from loaders.formats.text import json_decode, json_document
+from loaders.formats.text.json_columns import columns_like
 from loaders.formats.text.lines import Lines, lines_in, not_utf8, open_utf8, peek, text_cut
 
-_Block: TypeAlias = tuple[File, str, Lines]
-"""With the word for what the lines' numbers count. Lines with no source are still in the file."""
+_Refusals: TypeAlias = dict[int, ShardcatError]
+"""Why each bad line of a block is bad."""
 
+_WORTH_ARROW = 3 << 20  # A shorter first block is the only one.
 _MARKS = "marks"
 """In a layout's `extra`: the row and offset of a line every so often, from which to read."""
 _MARK_BYTES, _MARK_SHARE = 64 << 20, 128  # Further apart in a huge file, as manifests hold them.
@@ -45,24 +44,8 @@ _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def scan(file: File) -> Iterator[Chunk]:
-    sent, bare = deque[Lines](), File(file.path, file.options)
-    may_reopen = file.helpers is not None and os.path.isfile(file.path)
-
-    def tasks() -> Iterator[_Block]:
-        for unit, lines in _records_to_scan(file):
-            sent.append(lines)
-            # A process reads its block from the file sooner than from a pipe.
-            by_place = may_reopen and not file.layout.cached
-            yield bare, unit, replace(lines, source=b"" if by_place else lines.source)
-
-    parsed = (
-        file.helpers.in_processes(_parsed, tasks())
-        if file.helpers
-        else chain.from_iterable(map(_parsed, tasks()))
-    )
     size, count, marks = 0, 0, [[0, 0]]
-    for chunk, refusals in parsed:
-        lines = sent.popleft()
+    for chunk, (lines, refusals) in file.decode_all(_Parser(file), _records_to_scan(file)):
         for at, refusal in refusals.items():
             file.skip(count + at, refusal)
         if file.layout.cached:
@@ -78,25 +61,41 @@ def scan(file: File) -> Iterator[Chunk]:
         file.layout.extra[_MARKS] = marks[1:]
 
 
-def _parsed(block: _Block) -> Iterator[tuple[Chunk, dict[int, ShardcatError]]]:
-    """With why each bad line is bad. Such a line gives a row with no fields."""
-    file, unit, lines = block
-    if not lines.source:
-        size = int(lines.offsets[-1] + lines.lengths[-1]) - lines.origin
-        lines = replace(lines, source=storage.read_range(file.path, lines.origin, size))
-    deepest, refusals = settings.NESTING.value, {}
-    if (rows := json_decode.quick_loads(lines.texts, deepest)) is None:
-        rows = []
-        for at, text in enumerate(lines.texts):
-            try:
-                rows.append(json_decode.checked_loads(text, deepest))
-            except (RowError, ValueError) as error:
-                refusals[at] = _refusal(file, f"{unit} {lines.numbers[at]:,}", text, error)
-                rows.append({})
-    if set(map(type, rows)) != {dict}:
-        rows = [row if type(row) is dict else {"value": row} for row in rows]
-    values, places = _columns(file, rows)
-    yield Chunk(len(rows), values, places=places), refusals
+class _Parser:
+    """Makes a chunk of a block. The first block tells what types to expect in the others."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._is_first = file, True
+        self._types: dict[str, pa.DataType] = {}
+
+    def __call__(self, block: tuple[str, Lines]) -> Iterator[tuple[Chunk, tuple[Lines, _Refusals]]]:
+        unit, lines = block
+        if self._types and (values := columns_like(self._types, lines)):
+            yield Chunk(len(lines), values), (lines, {})
+            return
+        rows, refusals = self._rows(unit, lines)
+        values, places = _columns(self._file, rows)
+        if self._is_first and lines.lengths.sum() > _WORTH_ARROW:
+            types = {name: array.type for name, array in values.items()}
+            self._types = types if columns_like(types, lines) == values else {}
+        self._is_first = False
+        yield Chunk(len(rows), values, places=places), (lines, refusals)
+
+    def _rows(self, unit: str, lines: Lines) -> tuple[list[dict[str, Any]], _Refusals]:
+        """A bad line gives a row with no fields."""
+        deepest, refusals = settings.NESTING.value, _Refusals()
+        if (rows := json_decode.quick_loads(lines.texts, deepest)) is None:
+            rows = []
+            for at, text in enumerate(lines.texts):
+                try:
+                    rows.append(json_decode.checked_loads(text, deepest))
+                except (RowError, ValueError) as error:
+                    where = f"{unit} {lines.numbers[at]:,}"
+                    refusals[at] = _refusal(self._file, where, text, error)
+                    rows.append({})
+        if set(map(type, rows)) != {dict}:
+            rows = [row if type(row) is dict else {"value": row} for row in rows]
+        return rows, refusals
 
 
 def _records_to_scan(file: File) -> Iterator[tuple[str, Lines]]:
@@ -287,7 +286,7 @@ FORMAT = Format(
     options=("encoding", "records"),
     cut=lambda options: text_cut(options, f"records {options.records}" if options.records else ""),
     scan=scan,
-    takes_helpers=True,
+    scans_in_parts=True,
     streams=True,
     batches=batches,
     batches_with=batches_with,

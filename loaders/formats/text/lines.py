@@ -19,6 +19,7 @@ from loaders.formats.base import File, Options, record_batch
 
 _BLOCK_BYTES = 4 << 20
 _FAR_APART = 1024
+_CACHED_BYTES = 256 << 10  # The flags of so many stay in the processor's cache.
 _MARKS = {
     codecs.BOM_UTF8: None,
     codecs.BOM_UTF32_LE: "utf-32",
@@ -207,7 +208,9 @@ def places_of(byte: bytes, block: bytes) -> Ints:
     while at >= 0:
         found.append(at)
         if len(found) > 64 + at // _FAR_APART:
-            return np.flatnonzero(np.frombuffer(block, np.uint8) == ord(byte))
+            data, starts = np.frombuffer(block, np.uint8), range(0, len(block), _CACHED_BYTES)
+            each = (np.flatnonzero(data[s : s + _CACHED_BYTES] == ord(byte)) + s for s in starts)
+            return np.concatenate(list(each))
         at = block.find(byte, at + 1)
     return np.array(found, np.int64)
 

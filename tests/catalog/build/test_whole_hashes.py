@@ -25,6 +25,7 @@ def small_files_are_large(monkeypatch):
     monkeypatch.setattr(files, "_SAMPLES", 2)
     monkeypatch.setattr(files, "_SAMPLE_BYTES", 1)
     monkeypatch.setattr(lines, "_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("loaders.formats.tar.format._READ_BYTES", 20_000)
 
 
 def write(name, texts):

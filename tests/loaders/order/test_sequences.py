@@ -152,13 +152,13 @@ def test_a_repeat_begins_only_when_the_pass_before_is_over(corpus):
 
 
 def test_a_lane_decodes_its_own_shards_once(corpus, monkeypatch):
-    decoded, real = [], ShardFile.piece_batches
+    decoded, real = [], ShardFile.batches_from
 
     def counted(self, *arguments):
         decoded.append(self.file.path)
         return real(self, *arguments)
 
-    monkeypatch.setattr(ShardFile, "piece_batches", counted)
+    monkeypatch.setattr(ShardFile, "batches_from", counted)
     list(loader_of(corpus, "web", 2, shuffle=Stream(2, lanes=4), rank=1, world_size=4))
 
     assert max(Counter(decoded).values()) == 1

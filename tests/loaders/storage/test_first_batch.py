@@ -1,4 +1,4 @@
-"""What is decoded before the first batch: nothing that the build has, and little of a long piece."""
+"""Before the first batch, nothing is decoded that the build has, and little of a long piece."""
 
 import os
 import random

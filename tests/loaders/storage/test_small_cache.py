@@ -87,9 +87,9 @@ def limit(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """The path of each piece that this process has decoded."""
-    paths, real = [], ShardFile.piece_batches
+    paths, real = [], ShardFile.batches_from
     monkeypatch.setattr(
-        ShardFile, "piece_batches", lambda self, *a: paths.append(self.file.path) or real(self, *a)
+        ShardFile, "batches_from", lambda self, *a: paths.append(self.file.path) or real(self, *a)
     )
     return paths
 
@@ -363,8 +363,8 @@ import loaders
 from loaders.read.shard_file import ShardFile
 
 def train(rank):
-    real, decoded, rows = ShardFile.piece_batches, [], []
-    ShardFile.piece_batches = lambda *a: decoded.append(1) or real(*a)
+    real, decoded, rows = ShardFile.batches_from, [], []
+    ShardFile.batches_from = lambda *a: decoded.append(1) or real(*a)
     dataset = loaders.ManifestDataset("m")
     for batch in loaders.Loader(dataset, 20, shuffle=True, rank=rank, world_size=2):
         rows += zip(batch["n"].tolist(), batch["text"])
