@@ -277,7 +277,7 @@ class Catalog:
 
     @lazy_keywords_of(lambda: work.ExportRequest)
     def export(self, manifest: PathLike, folder: PathLike, **options: Any) -> "work.ExportReport":
-        """Write a manifest's rows as indices, a mirror, or fresh shards. It needs no catalog.
+        """Write a manifest's rows as indices, a mirror, or new shards. It needs no catalog.
 
         `parts` is the flag --part.
         """

@@ -249,7 +249,7 @@ class Parallel(CommandOptions):
         Option(
             POSITIVE,
             "How many processes to use; 1 runs in this one.  "
-            "[default: one per core, or 1 for a small job]",
+            "[default: one per core up to 32, or 1 for a small job]",
             keyword="workers",
             recorded=False,
         ),

@@ -1,9 +1,8 @@
-"""The Hugging Face Trainer, fed by a Loader. Only this module needs transformers.
+"""The Hugging Face Trainer, fed by a Loader. Only this module needs transformers."""
 
-It overrides private methods where transformers has no public hook: for where an epoch starts and
-ends, for the count of labels, and to write into a checkpoint before that is complete.
-`tests/system/test_trainer.py` and `test_frameworks.py` pin them.
-"""
+# It overrides private methods where transformers has no public hook: for where an epoch starts and
+# ends, for the count of labels, and to write into a checkpoint before that is complete.
+# tests/system/test_trainer.py and test_frameworks.py pin them.
 
 import inspect
 import json

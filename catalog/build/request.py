@@ -534,6 +534,13 @@ def _pattern(
     return Pattern(root.name, urls.relative(target.base, root.path), target.glob)
 
 
+def _spelled(value: object) -> object:
+    """As the command line gives it."""
+    if value in (None, []):
+        return "unset"
+    return ",".join(value) if isinstance(value, list) else value
+
+
 def _options(request: Request, before: Options, settled: bool) -> Options:
     given, names = request.given(), {option.name for option in fields(Options)}
     options = replace(before, **{name: given[name] for name in names & given.keys()})
@@ -542,7 +549,7 @@ def _options(request: Request, before: Options, settled: bool) -> Options:
         if was != now:
             raise ShardcatError(
                 f"The dataset {request.dataset_name!r} was built with "
-                f"--{option.name.replace('_', '-')} {'unset' if was in (None, []) else was}, "
-                f"not {now}. That changes its rows: pass --replace to start over."
+                f"--{option.name.replace('_', '-')} {_spelled(was)}, "
+                f"not {_spelled(now)}. That changes its rows: pass --replace to start over."
             )
     return options

@@ -38,7 +38,7 @@ from loaders.storage import paths
     show_default=True,
     type=click.IntRange(1, 86_400),
     metavar="SECONDS",
-    help="How long a query from the page may take.",
+    help="How long a query from the page may run without an answer.",
 )
 @options.db
 def view(

@@ -16,14 +16,14 @@ class ExportRequest(Parallel):
         Option(
             one_of(*KINDS),
             "What to write. `indices` lists each shard's chosen row numbers, and `mirror` copies "
-            "those rows in the shards' own formats and folders. The others are fresh shards.",
+            "those rows in the shards' own formats and folders. The others are new shards.",
         ),
     ] = "parquet"
     columns: Annotated[
         list[str] | None,
         Option(
             COLUMNS,
-            "Write only these columns to fresh shards, in this order. They may include sample_id, "
+            "Write only these columns to new shards, in this order. They may include sample_id, "
             "dataset, source and shard, and REF.COL is a column of a reference.  [default: all]",
             "COL,COL",
         ),

@@ -53,7 +53,7 @@ def export(
         raise UsageError("--shard-rows takes a positive count, and is not for indices or a mirror.")
     if columns is not None and kind in ("indices", "mirror"):
         raise UsageError(
-            f"--columns is for fresh shards, not --as {kind}. Export --as parquet or --as jsonl, "
+            f"--columns is for new shards, not --as {kind}. Export --as parquet or --as jsonl, "
             "or choose among a mirror's files with --part."
         )
     if kind in ("indices", "mirror") and ranged_column(manifest.carried):

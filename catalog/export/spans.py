@@ -1,4 +1,4 @@
-"""Spans in fresh shards. Each is a file of its own there, so it starts at 0."""
+"""Spans in new shards. Each is a file of its own there, so it starts at 0."""
 
 from typing import Any
 

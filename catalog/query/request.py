@@ -26,7 +26,8 @@ WithOption = Annotated[
     Mapping[str, PathLike],
     Option(
         NAMED_PATHS,
-        "Make a manifest, or a Parquet, CSV, JSONL or .txt file, a table for the SQL. A .txt "
+        "Make a manifest, or a Parquet, CSV, TSV, JSONL or .txt file, a table for the SQL. "
+        "A .txt "
         "file has the one column `value`. May be repeated.",
         "NAME=FILE",
     ),

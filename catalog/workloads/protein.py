@@ -43,7 +43,7 @@ def get_processed_dataloader(
     pad_token_id: int = 1,
     **options: Any,
 ) -> loaders.Loader:
-    """The files that lie in the folder itself. `options` are those of the page, and a Loader's."""
+    """The files that lie in the folder itself. `options` are the workload's, and a Loader's."""
     options = {"drop_last": True} | options
     return _loader(data_dir, "*.pt", [], batch_size, num_workers, shuffle, pad_token_id, **options)
 

@@ -28,11 +28,19 @@ Found = Mapping[str, Locations]
 """The rows that some steps read: the manifest's own under '', and each reference column's."""
 
 
-def has_long_pieces(copies: Copies) -> bool:
+def lacks_long_pieces(copies: Copies) -> bool:
     """Whether `Cutter.early` is worth a try."""
-    table = copies.table
+    table, long = copies.table, 4 * _EARLY_BYTES
     sizes = table.cache_bytes / np.maximum(table.piece_counts, 1)
-    return any(c.stops_early and sizes[c.files].max() > 4 * _EARLY_BYTES for c in copies.active)
+    some = [copy for copy in copies.active if copy.stops_early and sizes[copy.files].max() > long]
+    if not copies.knows_rows():
+        return bool(some)
+    return any(
+        x.chunks.cost[x.chunks_in(number)].max() > long
+        and not copies.cache.has(x.choose(number)[0])
+        for x in map(copies.whole, some)
+        for number in range(len(x))
+    )
 
 
 class Reads:

@@ -21,7 +21,7 @@ from loaders.read.references import picks_key
 from loaders.read.stage.cache_window import CacheWindow, Slot
 from loaders.read.stage.copies import Cut
 from loaders.read.stage.cost import SHARE, Costs, refuse_global_shuffle
-from loaders.read.stage.cutting import Cutter, Found, Reads, chunks_read, has_long_pieces
+from loaders.read.stage.cutting import Cutter, Found, Reads, chunks_read, lacks_long_pieces
 from loaders.storage import pressure
 from loaders.storage.staged import UNCACHED
 from loaders.threads import GoOn
@@ -64,7 +64,7 @@ class Filler:
         self._excess *= 2 if attempt else 1
         # While such a window is read, long pieces are decoded, or the manifest is scanned.
         for name, how, is_of_use in (
-            ("early", Cutter.early, has_long_pieces(copies)),
+            ("early", Cutter.early, lacks_long_pieces(copies)),
             ("short", Cutter.short, not copies.knows_rows()),
         ):
             if is_of_use and not attempt and (window := self._window(first, name, how, go_on)).cut:

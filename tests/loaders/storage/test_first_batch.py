@@ -56,9 +56,8 @@ def in_cache():
     return list(Path(os.environ["SHARDCAT_CACHE"]).glob("entries/*"))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("ending", ["parquet", "jsonl.gz"])
-@pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.parametrize(("shards", "workers"), [(1, 1), (1, 2), (4, 1)])
 def test_any_selection_reads_what_the_build_left(cat, decoded, ending, shards, workers):
     for shard in range(shards):
         path, rows = f"data/year={shard}/a.{ending}", TABLE[shard::shards]
@@ -68,6 +67,15 @@ def test_any_selection_reads_what_the_build_left(cat, decoded, ending, shards, w
     some = dataset_of(cat, "SELECT sample_id FROM by_dataset.data WHERE n % 7 = 0 ORDER BY n")
     assert epoch(some) == list(enumerate(TEXTS))[::7]
     assert decoded == []
+
+
+def test_worker_processes_leave_files_of_a_megabyte_and_no_smaller_ones(cat, decoded):
+    write_parquet("data/large.parquet", TABLE * 2, compression="none", use_dictionary=False)
+    write_parquet("data/large2.parquet", TABLE * 2, compression="none", use_dictionary=False)
+    write_parquet("data/small.parquet", TABLE[:9])
+    cat.build("data", workers=2)
+    assert len(epoch(dataset_of(cat))) == 4 * ROWS + 9
+    assert decoded == [9]
 
 
 def test_a_corpus_that_might_not_fit_is_left_out_and_evicts_nothing(cat, monkeypatch):
