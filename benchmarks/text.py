@@ -42,7 +42,7 @@ def main() -> None:
             ),
         }
     )
-    compare("text", rates, "datasets", 8)
+    compare("text", rates, "datasets", 12)
     compare("text", rates, "LitData", 2)
     compare("text, two workers", rates, "shardcat", 0.8, ours="two workers")
     compare("text", rates, "a tenth of the rows and shards", 0.67)

@@ -51,7 +51,9 @@ def export_schema(rows: Rows, find_forms: Callable[[pa.Schema], Forms]) -> pa.Sc
     spelled += [name for name, form in forms.items() if form == "json"]
     if spelled:
         log.warning(
-            "No one type holds %s, so what is not text is written as JSON.", listed(spelled)
+            "No one type holds %s, so what is not text is written as JSON. The dataset's rows "
+            "differ there in keys or types. --as jsonl keeps them as they are.",
+            listed(spelled),
         )
     features = {"info": {"features": {name: {"_type": "Image"} for name in images}}}
     return pa.schema(fields, {"huggingface": json.dumps(features)} if images else None)

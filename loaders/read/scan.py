@@ -17,7 +17,7 @@ from loaders.arrays.gather import Gather
 from loaders.arrays.json_text import JSON
 from loaders.arrays.parsed import numeric_kind, to_arrow
 from loaders.arrays.subset import taken_as_is
-from loaders.arrays.widen import HUGE, conform, from_python
+from loaders.arrays.widen import HUGE, TEXT, conform, from_python
 from loaders.formats.base import Fields
 from loaders.formats.spans import Spans
 from loaders.formats.tensor.arrays import as_arrow
@@ -185,13 +185,15 @@ class _StoredBatch:
 
 
 def _as_arrow(column: Column | pa.Array, info: ColumnInfo | None) -> pa.Array:
-    """Columns of numbers come in the dataset's type, and other JSON as it was written."""
+    """Numbers and absent text come in the dataset's type, and other JSON as it was written."""
     if not isinstance(column, list):
         return as_arrow(column) if isinstance(column, np.ndarray) else column
     if any(isinstance(value, np.ndarray) for value in column):
         return to_arrow(column)
     if info and (info.kind in ("number", "numbers") or info.arrow_type == HUGE):
         return conform(from_python([None if v == {} else v for v in column]), info.arrow_type)
+    if info and info.arrow_type == TEXT and column.count(None) == len(column):
+        return pa.nulls(len(column), TEXT)
     if info is None and numeric_kind((guess := from_python(column)).type)[0] != "plain":
         return guess
     return as_written(column)

@@ -29,8 +29,8 @@ class Join(Annotator):
         str,
         Option(
             PATH,
-            "Add the other columns of this Parquet, CSV, TSV or JSONL file, which is held in memory. "
-            "Rows with no match get NULL, and a file that matches no row is refused.",
+            "Add the other columns of this Parquet, CSV, TSV or JSONL file, which is held in "
+            "memory. Rows with no match get NULL, and a file that matches no row is refused.",
         ),
     ]
     on: Annotated[

@@ -289,3 +289,14 @@ def test_mistakes_are_named_and_leave_no_column(cat, numbers):
         with pytest.raises(ShardcatError, match=message):
             cat.annotate("data", **options)
     assert rows_of(cat)[0] == {"n": 0, "text": "row 0"}
+
+
+def test_a_text_key_that_a_batch_lacks_is_still_text(cat):
+    write_jsonl("data/a.jsonl", [{"n": 0}, {"n": 1}, {"n": 2, "licence": "cc-by"}])
+    cat.build("data")
+
+    def is_open(batch):
+        return {"is_open": pc.starts_with(batch["licence"], "cc")}
+
+    cat.annotate("data", function=is_open, batch_size=2)
+    assert column(cat, "SELECT is_open FROM by_dataset.data ORDER BY n") == [None, None, True]
