@@ -55,6 +55,7 @@ def follow(text, check_commands=True):
     A `text` block is what the last command or program printed, and `...` in it stands for any text.
     What commands print is not promised from release to release, so its check can be left out.
     A block that starts `# From NAME.py` is not run: its lines must be in that file.
+    Nor is a `console` block, whose command runs until it is stopped.
     """
     blocks, printed = FENCED.findall(text), None
     assert blocks
@@ -69,6 +70,8 @@ def follow(text, check_commands=True):
                 elif language == "text":
                     if printed is not None or check_commands:
                         _check(code, printed)
+                elif language == "console":
+                    continue
                 elif quoted := re.match(r"# From (\w+\.py)\n", code):
                     _check_quotes(code[quoted.end() :], Path(quoted[1]))
                 elif named := re.match(r"# (\w+)\.py\n", code):  # A file to save.

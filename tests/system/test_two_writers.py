@@ -88,7 +88,7 @@ def test_cache_entry_outlasts_a_rival_and_a_clear(cat, no_locks, meanwhile):
     cat.build(write_parquet("data/s.parquet", {"n": [1, 2]}).parent)
     manifest, folder = cat.manifest(EVERYTHING, "m"), os.environ["SHARDCAT_CACHE"]
     os.utime(write_bytes(f"{folder}/entries/.old.arrows.partial.0123abcd", b"half"), (0, 0))
-    meanwhile(entry, "write", lambda: (numbers_in(manifest), cat.cache("clear")))
+    meanwhile(entry.Writer, "finish", lambda: (numbers_in(manifest), cat.cache("clear")))
 
     assert numbers_in(manifest) == [1, 2]
     assert cat.cache("status")["entries"] == 1

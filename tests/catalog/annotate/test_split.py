@@ -61,10 +61,10 @@ def test_sides_outlast_a_dump_a_killed_update_a_move_and_a_rewritten_shard(cat, 
     with pytest.raises(ShardcatError, match="'dup_group' is missing"):
         cat.annotate("web", **HALF)
 
-    def killed(job, annotate_shard=annotate_run.annotate_shard):
+    def killed(job, team, annotate_shard=annotate_run.annotate_shard):
         if job.annotator.name == "split" and job.shard.name == "2026.jsonl":
             raise KeyboardInterrupt
-        return annotate_shard(job)
+        return annotate_shard(job, team)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(annotate_run, "annotate_shard", killed)

@@ -9,6 +9,7 @@ import pytest
 
 from catalog import ShardcatError
 from loaders import ManifestDataset, storage
+from loaders.formats.tar import format as tar_format
 from loaders.formats.text import lines
 from loaders.storage import files
 from tests.support import EVERYTHING, column, write_arrow, write_jsonl, write_parquet, write_tar
@@ -25,7 +26,7 @@ def small_files_are_large(monkeypatch):
     monkeypatch.setattr(files, "_SAMPLES", 2)
     monkeypatch.setattr(files, "_SAMPLE_BYTES", 1)
     monkeypatch.setattr(lines, "_BLOCK_BYTES", 20_000)
-    monkeypatch.setattr("loaders.formats.tar.format._READ_BYTES", 20_000)
+    monkeypatch.setattr(tar_format, "_READ_BYTES", 20_000)
 
 
 def write(name, texts):
