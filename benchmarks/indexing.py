@@ -28,6 +28,13 @@ report = catalog.Catalog("catalog.duckdb").build(sys.argv[1], name="data")
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
 print(report.rows, peak, catalog.__file__)
 """
+_READ = """
+import re, sys, pyarrow.parquet as pq
+with pq.ParquetFile(sys.argv[1], memory_map=True, pre_buffer=False) as file:
+    for batch in file.iter_batches(1024, use_threads=False):
+        pass
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
 
 
 def build(code: Path, shards: Path, rows: int) -> int:
@@ -70,8 +77,10 @@ def main(tars: int) -> None:
     for rows in WIDE_ROWS:
         wide = prepared(f"wide-{rows}", partial(write_wide, rows=rows))
         peak = build(CHECKOUT, wide, rows) / 1e6
+        bare = int(subprocess.check_output([sys.executable, "-c", _READ, wide / "wide.parquet"]))
         print(
-            f"a build of {COLUMNS:,} columns and {rows:,} rows: {peak:,.0f} MB at the peak; "
+            f"a build of {COLUMNS:,} columns and {rows:,} rows: {peak:,.0f} MB at the peak, "
+            f"against {(bare << 10) / 1e6:,.0f} MB for pyarrow only reading it in batches; "
             f"target {MOST_MB} MB {'met' if peak < MOST_MB else 'MISSED'}",
             flush=True,
         )

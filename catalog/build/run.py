@@ -1,5 +1,6 @@
 """`catalog build`: find the shards, scan those that are new, and commit as it goes."""
 
+import gc
 import os
 import uuid
 from contextlib import ExitStack, closing, suppress
@@ -68,6 +69,9 @@ class _Before:
 
 def build(db: CatalogFile, request: Request) -> BuildReport:
     with ExitStack() as stack:
+        # A full collection walks the plan and all waiting scans: a fifth of a build of small files.
+        stack.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
+        gc.set_threshold(*thresholds[:2], 1000)
         with reading(listed(request.paths, 1) or str(db), "shards"):
             lookup = Snapshot()
             request = request.through(lookup).pinned()

@@ -1,5 +1,6 @@
 """Small files are sent to workers in groups, and their rows are written together."""
 
+import gc
 import os
 import tarfile
 
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from catalog import Catalog
+from loaders import ShardcatError
 from tests.support import fetch, write_tar
 
 SHARDS = 75
@@ -50,3 +52,13 @@ def test_a_name_ends_at_its_first_zero_byte():
     write_tar("data/0.tar", dict.fromkeys(names, "word"), tarfile.USTAR_FORMAT)
     (catalog := Catalog("catalog.duckdb")).build("data")
     assert fetch(catalog, "SELECT key FROM samples ORDER BY key") == [("a",), ("b",), ("d",)]
+
+
+def test_a_build_leaves_the_garbage_collector_as_it_was():
+    write_tar("data/0.tar", {"a.txt": b"one"})
+    before, catalog = gc.get_threshold(), Catalog("catalog.duckdb")
+    catalog.build("data")
+    assert gc.get_threshold() == before
+    with pytest.raises(ShardcatError, match="does not exist"):
+        catalog.build("absent")
+    assert gc.get_threshold() == before
