@@ -180,11 +180,16 @@ class FileTable:
     def _spelled_options(self) -> dict[str, str]:
         return {name: repr(options) for name, options in self._options.items()}
 
+    @cached_property
+    def _places(self) -> tuple[list[str], list[str]]:
+        """Not from `_rows`, whose many tuples and lists would delay each worker's first batch."""
+        return self.table["root"].to_pylist(), self.table["path"].to_pylist()
+
     def paths(self, files: Ints) -> list[str]:
         if not (known := self._has_path[files]).all():
+            roots, relative = self._places
             for index in np.unique(files[~known]).tolist():
-                root, path, *_ = self._rows[index]
-                self._paths[index] = paths.resolve(self._roots[root], path)
+                self._paths[index] = paths.resolve(self._roots[roots[index]], relative[index])
                 self._has_path[index] = True
         found: list[str] = self._paths[files].tolist()
         return found
