@@ -33,13 +33,13 @@ def losing(cluster, node):
     """Kill the node while it scans a shard. The other node waits for that, so it must happen."""
     scan, doomed, busy = run._scan, node.node_id, Path("busy").absolute()
 
-    def stalling(job):
+    def stalling(job, team):
         if ray.get_runtime_context().get_node_id() == doomed:
             busy.touch()
             time.sleep(60)
             os._exit(1)
         wait_for(busy)
-        return scan(job)
+        return scan(job, team)
 
     def kill():
         wait_for(busy)
