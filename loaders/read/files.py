@@ -165,15 +165,16 @@ class FileTable:
     @cached_property
     def _rows(self) -> list[tuple[Any, ...]]:
         """Converting a file at a time would take ten times as long."""
-        names = "root", "path", "size", "mtime_ns", "hash", "format", "part", "pieces", "extra"
-        columns = [self.table[name].to_pylist() for name in (*names, "cached", "cache_bytes")]
+        names = "size", "mtime_ns", "hash", "format", "part", "pieces", "extra"
+        columns = [self.table[name].to_pylist() for name in names]
         datasets = texts_in(self._datasets)[self.shard_of]
         return list(zip(*columns, datasets.tolist(), strict=True))
 
     def identity(self, index: int) -> Identity:
-        root, path, *stamp, format, part, pieces, extra, _, _, dataset = self._rows[index]
+        roots, relative = self._places
+        *stamp, format, part, pieces, extra, dataset = self._rows[index]
         options = "" if part else self._spelled_options[dataset]
-        place, rows = (self._roots[root], path), int(self.rows[index])
+        place, rows = (self._roots[roots[index]], relative[index]), int(self.rows[index])
         return Identity(place, tuple(stamp), format, pieces, extra, options, rows)
 
     @cached_property
@@ -182,7 +183,7 @@ class FileTable:
 
     @cached_property
     def _places(self) -> tuple[list[str], list[str]]:
-        """Not from `_rows`, whose many tuples and lists would delay each worker's first batch."""
+        """Apart from `_rows`, whose many tuples and lists would delay each worker's first batch."""
         return self.table["root"].to_pylist(), self.table["path"].to_pylist()
 
     def paths(self, files: Ints) -> list[str]:
