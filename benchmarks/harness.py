@@ -21,6 +21,8 @@ HOME = Path(os.environ.get("SHARDCAT_BENCH_DIR") or Path(tempfile.gettempdir()) 
 SCRATCH = HOME / "shardcat-scratch"  # Removed whole, so not a name that a user may have there.
 ROUNDS = 5
 CORES = 2
+PEAK_KIB = 'open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]'
+"""An expression for a child's script. Its ru_maxrss starts at its parent's, and VmHWM does not."""
 _WITH_WORKERS = f" with {CORES} workers"
 
 

@@ -14,26 +14,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import compare, prepared, race, require, scratch
+from benchmarks.harness import PEAK_KIB, compare, prepared, race, require, scratch
 from benchmarks.release import CHECKOUT, RELEASE, unpack_release
 from examples.synthetic import write_tiles
 
 TARS, TILES = 34_000, 16
 COLUMNS, MOST_MB = 2000, 500
 WIDE_ROWS = 1000, 20_000
-# Unlike getrusage, VmHWM leaves out the process that this one was started from.
-_BUILD = """
-import re, sys, catalog
+_BUILD = f"""
+import sys, catalog
 report = catalog.Catalog("catalog.duckdb").build(sys.argv[1], name="data")
-peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-print(report.rows, peak, catalog.__file__)
+print(report.rows, {PEAK_KIB}, catalog.__file__)
 """
-_READ = """
-import re, sys, pyarrow.parquet as pq
+_READ = f"""
+import sys, pyarrow.parquet as pq
 with pq.ParquetFile(sys.argv[1], memory_map=True, pre_buffer=False) as file:
     for batch in file.iter_batches(1024, use_threads=False):
         pass
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+print({PEAK_KIB})
 """
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import prepared, race, require, scratch, verdict
+from benchmarks.harness import PEAK_KIB, prepared, race, require, scratch, verdict
 from catalog import Catalog
 from loaders import storage
 
@@ -18,12 +18,11 @@ SHARDS = (1_000, 10_000)
 ROWS = (2_000_000, 20_000_000)
 TARGET = 12
 
-# A process's ru_maxrss starts at its parent's, and VmHWM does not.
-_PEAK = """
+_PEAK = f"""
 import sys
 from catalog import Catalog
 Catalog(sys.argv[1]).build(sys.argv[2], workers=1)
-print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+print({PEAK_KIB})
 """
 
 
